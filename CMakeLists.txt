@@ -1,0 +1,12 @@
+cmake_minimum_required(VERSION 3.18)
+project(binpool LANGUAGES CXX)
+
+# Only the core is built here. The torch adapter and the simulated device depend on the user's torch,
+# so their sources ship in the wheel and are compiled on first use (alloc/toolchain.py).
+file(GLOB sources CONFIGURE_DEPENDS native/core/*.cpp)
+add_library(binpool SHARED ${sources})
+target_compile_features(binpool PRIVATE cxx_std_17)
+target_compile_options(binpool PRIVATE -Wall -Wextra -fvisibility=hidden -fvisibility-inlines-hidden)
+find_package(Threads REQUIRED)
+target_link_libraries(binpool PRIVATE Threads::Threads)
+install(TARGETS binpool LIBRARY DESTINATION binpool/lib)

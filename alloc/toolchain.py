@@ -1,0 +1,147 @@
+"""Compiles, once per torch build, the C++ that must match the user's torch and CUDA. Imports no torch."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import os
+import runpy
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from filelock import FileLock
+
+from .errors import SetupError
+from .files import cache_dir, replacing
+
+NATIVE = Path(__file__).resolve().parent.parent / "native"
+
+
+@dataclass(frozen=True)
+class TorchBuild:
+    """The installed CUDA build of torch."""
+
+    root: Path
+    version: str
+    commit: str
+    cuda: str
+
+    @property
+    def cuda_major(self) -> int:
+        return int(self.cuda.split(".")[0])
+
+    def nvidia_folders(self, kind: str) -> list[Path]:
+        """The `include` or `lib` folders of the NVIDIA wheels that this torch uses."""
+        spec = importlib.util.find_spec("nvidia")
+        roots = [self.root.parent / "nvidia", *map(Path, (spec and spec.submodule_search_locations) or ())]
+        names = ["cuda_runtime", "cublas", "cusparse", "cusolver", "cuda_nvrtc"]
+        names = [*(names if self.cuda_major == 12 else [f"cu{self.cuda_major}"]), "cudnn"]
+        folders = (root / name / kind for root in roots for name in names)
+        return list(dict.fromkeys(folder for folder in folders if folder.is_dir()))
+
+    def cuda_include_flags(self) -> list[str]:
+        """Compiler flags that find CUDA's and cuDNN's headers: the wheels', else a toolkit's."""
+        folders = self.nvidia_folders("include")
+        toolkits = (os.environ.get("CUDA_HOME"), os.environ.get("CONDA_PREFIX"), "/usr/local/cuda")
+        spare = [Path(t, sub) for t in toolkits if t for sub in ("include", "targets/x86_64-linux/include")]
+        found = next((f for f in folders + spare if (f / "cuda_runtime_api.h").exists()), None)
+        if found is None:
+            raise SetupError(
+                f"binpool needs the CUDA {self.cuda_major} headers, and found none beside torch. "
+                "Install torch from its pip wheels, or set CUDA_HOME to a CUDA toolkit."
+            )
+        return [f"-isystem{folder}" for folder in dict.fromkeys([found, *folders, NATIVE / "include"])]
+
+
+@cache
+def torch_build() -> TorchBuild:
+    """Describe the installed torch, or say why binpool cannot use it."""
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        raise SetupError("torch is not installed. Install a CUDA build: pip install torch")
+    root = Path(spec.origin).parent
+    facts = runpy.run_path(str(root / "version.py"))
+    if not facts.get("cuda"):
+        raise SetupError(
+            f"torch {facts['__version__']} was built without CUDA, so it cannot load an allocator. "
+            "Install a CUDA build (pip install --force-reinstall torch); it needs no GPU to run "
+            "under `binpool run --simulate h100`."
+        )
+    return TorchBuild(root, facts["__version__"], facts.get("git_version", ""), facts["cuda"])
+
+
+def compiler() -> list[str]:
+    """The C++ compiler's command: `CXX`, else the first usual one on the path."""
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for command in [chosen] if chosen else [["g++"], ["c++"], ["clang++"]]:
+        if shutil.which(command[0]):
+            return command
+    missing = f"CXX={chosen[0]} does not exist" if chosen else "there is no g++, c++ or clang++ on PATH"
+    raise SetupError(
+        f"binpool needs a C++ compiler once for each torch build, but {missing}. Install one "
+        "(apt install g++) or set CXX; or run `binpool build` where there is one, and point "
+        "BINPOOL_CACHE_DIR at a copy of its cache."
+    )
+
+
+def build_library(name: str, sources: Sequence[Path], flags: Sequence[str], link: Sequence[str] = ()) -> Path:
+    """Return the shared library `name` built from `sources`, compiling it if the cache lacks it.
+
+    The key covers the torch build, the flags that are not paths, and the sources with every header beside
+    them and in the core. Processes that start together compile once. `BINPOOL_CXXFLAGS` adds flags.
+    """
+    flags = ["-std=c++20", "-O2", "-fPIC", "-Wall", "-Wextra", *flags]
+    flags += shlex.split(os.environ.get("BINPOOL_CXXFLAGS", ""))
+    torch = torch_build()
+    portable = [flag for flag in (*flags, *link) if "/" not in flag]
+    digest = hashlib.sha256(repr((torch.version, torch.commit, torch.cuda, portable)).encode())
+    folders = {source.parent for source in sources}
+    headers = {header for folder in folders for header in folder.glob("*.h")}
+    if any(b'"../core/' in path.read_bytes() for path in (*sources, *headers)):
+        headers.update((NATIVE / "core").glob("*.h"))
+    for path in sorted({*sources, *headers}):
+        digest.update(path.read_bytes())
+    library = cache_dir() / "lib" / f"torch-{torch.version}-{digest.hexdigest()[:16]}" / name
+    if library.exists():
+        return library
+    command = compiler()
+    try:
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{library}.lock"):
+            if not library.exists():
+                _compile(command, sources, flags, link, library)
+    except OSError as error:
+        raise SetupError(
+            f"binpool cannot write its cache at {library.parent} ({error.strerror}). "
+            "Set BINPOOL_CACHE_DIR to a folder you can write."
+        ) from error
+    return library
+
+
+def _compile(
+    command: list[str], sources: Sequence[Path], flags: Sequence[str], link: Sequence[str], library: Path
+) -> None:
+    environment = {key: value for key, value in os.environ.items() if key != "LD_PRELOAD"}
+
+    def run(*arguments: object) -> None:
+        line = [*command, *flags, *map(str, arguments)]
+        result = subprocess.run(line, capture_output=True, text=True, errors="replace", env=environment)
+        if result.returncode:
+            raise SetupError(
+                f"{command[0]} could not build {library.name} for torch {torch_build().version}. binpool "
+                "supports torch 2.9 to 2.14 and needs C++20 (g++ 10 or newer; choose one with CXX).\n"
+                f"{shlex.join(line)}\n{result.stderr[:4000]}"
+            )
+
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        objects = [Path(scratch, f"{index}.o") for index in range(len(sources))]
+        list(pool.map(lambda source, output: run("-c", source, "-o", output), sources, objects))
+        with replacing(library) as output:
+            run("-shared", *objects, *link, "-o", output)

@@ -1,0 +1,1 @@
+"""cuDNN layers that choose their algorithm and workspace after the first pass."""

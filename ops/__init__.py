@@ -1,0 +1,1 @@
+"""Sorting, selection and batched linear algebra inside a memory budget."""

@@ -1,0 +1,1 @@
+"""The command line, the simulated device, reports and benchmarks. Not a public Python interface."""

@@ -1,0 +1,1 @@
+"""One module for each subcommand of `binpool`; each defines `command`."""

@@ -1,0 +1,47 @@
+"""What all commands share in talking to a person: results on stdout, progress and errors on stderr.
+
+Exit status: 0 for success, 1 for an answer of no (does not fit, a check failed), 2 for bad input or set-up.
+"""
+
+from __future__ import annotations
+
+import json
+from typing import Annotated
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+class UserError(Exception):
+    """Bad input. The command prints the message on one line and exits with status 2."""
+
+
+def show(*items: object) -> None:
+    """Print text and tables. Text is never read as markup, and a pipe gets whole rows."""
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 200
+    for item in items:
+        console.print(item, soft_wrap=isinstance(item, str))
+
+
+def show_json(result: object) -> None:
+    print(json.dumps(result, indent=2))
+
+
+def table(title: str, *columns: str, left: int = 1) -> Table:
+    """An empty table whose first `left` columns are text and whose others are numbers."""
+    made = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    for index, column in enumerate(columns):
+        made.add_column(column, justify="left" if index < left else "right", overflow="fold")
+    return made
+
+
+def progress() -> Progress:
+    """A progress bar on stderr."""
+    return Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True))
