@@ -1,0 +1,86 @@
+"""Explains an out-of-memory error."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from binpool.alloc import format_size
+
+from ..traces import Capture, Timeline
+from ..traces.stacks import place
+
+# An allocator asks the driver for up to this much more than the request.
+_ROUNDING_BYTES = 40 << 20
+_PARTS = ("request_bytes", "live_bytes", "idle_bytes", "pending_bytes", "foreign_bytes", "free_bytes")
+
+
+def explain(capture: Capture, timeline: Timeline | None, stats: dict[str, Any]) -> dict[str, Any] | None:
+    """The error that ended a timeline, or else the last one in a device's statistics."""
+    recorded = stats.get("last_oom")
+    found: dict[str, Any] = {**dict.fromkeys(_PARTS), "source": None, "stack": [], "message": None}
+    if timeline is not None:
+        if timeline.failure is None:
+            return None
+        found.update(_from_events(capture, timeline, timeline.failure))
+    elif not recorded:
+        return None
+    if recorded:  # the allocator's own account knows more than its events
+        found.update({key: recorded[key] for key in _PARTS if recorded.get(key) is not None})
+        found["message"] = str(recorded.get("message") or "") or None
+    cause = str((recorded or {}).get("cause") or _cause(found))
+    return {**found, "cause": cause, "explanation": _explanation(cause, found)}
+
+
+def room_bytes(timeline: Timeline) -> int | None:
+    """The most that the allocator could have held when its work failed."""
+    index = timeline.failure
+    if index is None or timeline.held is None:
+        return None
+    event = timeline.events[index]
+    free = int(event["address"])
+    return int(timeline.held[index]) + (0 if _refused_by_limit(int(event["bytes"]), free) else free)
+
+
+def _from_events(capture: Capture, timeline: Timeline, index: int) -> dict[str, Any]:
+    event = timeline.events[index]
+    live, pending = int(timeline.live[index]), int(timeline.pending[index])
+    held = live if timeline.held is None else int(timeline.held[index])
+    frame = int(event["frame"])
+    source = capture.stacks.source(frame)
+    return {
+        "request_bytes": int(event["bytes"]),
+        "live_bytes": live,
+        "pending_bytes": pending,
+        "idle_bytes": max(held - live - pending, 0),
+        "free_bytes": int(event["address"]),
+        "source": f"{place(source)} {source.function}" if frame else None,
+        "stack": capture.stacks.describe(frame, 12),
+    }
+
+
+def _refused_by_limit(request: int, free: int) -> bool:
+    return free >= request + _ROUNDING_BYTES
+
+
+def _cause(found: dict[str, Any]) -> str:
+    request, _, idle, pending, _, free = (found[key] or 0 for key in _PARTS)
+    if _refused_by_limit(request, free):
+        return "limit"
+    if request <= idle + free:
+        return "fragmentation"
+    return "pending" if request <= idle + free + pending else "live"
+
+
+def _explanation(cause: str, found: dict[str, Any]) -> str:
+    request, live, idle, pending, foreign, _ = (format_size(found[key] or 0) for key in _PARTS)
+    return {
+        "live": f"Live tensors already took {live}, and {request} more did not fit. "
+        "No allocator can help: hold fewer or smaller tensors.",
+        "fragmentation": f"{idle} was held but idle, in pieces that could not serve {request}. "
+        "The tensors themselves would have fitted.",
+        "pending": f"{pending} was freed but still waiting for work on another stream. "
+        f"With it, {request} would have fitted.",
+        "foreign": f"{foreign} of the card belongs to other processes or libraries, "
+        f"which left no room for {request}.",
+        "limit": f"The card had room for {request}, but a limit or a memory fraction forbade it.",
+    }.get(cause, f"{request} did not fit beside {live} of live tensors.")

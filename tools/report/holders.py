@@ -1,0 +1,86 @@
+"""Who holds a set of live blocks, by source line and by module."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from ..traces.stacks import Stacks, place
+
+_STACK_DEPTH = 12
+_MODULE_DEPTH = 8
+_SMALLEST_MODULE_SHARE = 0.002
+
+
+class Holders:
+    """Groups a file's stacks by the source line that answers for them."""
+
+    def __init__(self, stacks: Stacks) -> None:
+        self.stacks = stacks
+        numbers: dict[tuple[str, int, str], int] = {}
+        sources = map(stacks.source, range(len(stacks.frames)))
+        self._line_of_frame = np.array(
+            [numbers.setdefault((s.file, s.line, s.function), len(numbers)) for s in sources]
+        )
+
+    def line_of(self, blocks: np.ndarray) -> np.ndarray:
+        """A number for each block's source line."""
+        return self._line_of_frame[blocks["frame"]]
+
+    def largest_lines(self, blocks: np.ndarray, limit: int) -> list[int]:
+        lines, groups = np.unique(self.line_of(blocks), return_inverse=True)
+        totals = np.bincount(groups, blocks["bytes"])
+        return lines[np.argsort(-totals, kind="stable")[:limit]].tolist()
+
+    def by_line(self, blocks: np.ndarray, limit: int) -> list[dict[str, Any]]:
+        """The `limit` lines that hold most, then one row for all the others."""
+        lines, largest = self.line_of(blocks), self.largest_lines(blocks, limit)
+        rows = [self._row(blocks[lines == line]) for line in largest]
+        others = ~np.isin(lines, largest)
+        if others.any():
+            label = f"({len(np.unique(lines[others])):,} other lines)"
+            rows.append(
+                {**self._row(blocks[others]), "source": label, "function": "", "file": "", "stack": []}
+            )
+        return rows
+
+    def by_module(self, blocks: np.ndarray) -> list[dict[str, Any]]:
+        """A tree of modules, each with the bytes of its children included. Tiny ones are left out."""
+        frames, groups = np.unique(blocks["frame"], return_inverse=True)
+        sums = np.zeros(len(frames), np.int64)
+        np.add.at(sums, groups, blocks["bytes"])
+        totals: Counter[tuple[str, ...]] = Counter()
+        for frame, nbytes in zip(frames.tolist(), sums.tolist(), strict=True):
+            path = tuple(self.stacks.module(frame).split(".", _MODULE_DEPTH - 1))
+            for depth in range(1, len(path) + 1):
+                totals[path[:depth]] += nbytes
+        smallest = _SMALLEST_MODULE_SHARE * int(sums.sum())
+        return _subtrees({path: nbytes for path, nbytes in totals.most_common() if nbytes >= smallest})
+
+    def _row(self, blocks: np.ndarray) -> dict[str, Any]:
+        largest = blocks[blocks["bytes"].argmax()]
+        source = self.stacks.source(int(largest["frame"]))
+        return {
+            "source": place(source),
+            "function": source.function,
+            "file": source.file,
+            "bytes": int(blocks["bytes"].sum()),
+            "blocks": len(blocks),
+            "largest_bytes": int(largest["bytes"]),
+            "stack": self.stacks.describe(int(largest["frame"]), _STACK_DEPTH),
+        }
+
+
+def _subtrees(totals: dict[tuple[str, ...], int]) -> list[dict[str, Any]]:
+    nodes: dict[tuple[str, ...], dict[str, Any]] = {(): {"children": []}}
+    nodes.update({path: {"name": path[-1], "bytes": n, "children": []} for path, n in totals.items()})
+    for path in totals:
+        nodes[path[:-1]]["children"].append(nodes[path])
+    for path in sorted(totals, key=len, reverse=True):
+        node = nodes[path]
+        if len(node["children"]) == 1 and node["children"][0]["bytes"] == node["bytes"]:
+            child = node["children"][0]  # a chain says no more than its end
+            node.update(name=f"{node['name']}.{child['name']}", children=child["children"])
+    return nodes[()]["children"]

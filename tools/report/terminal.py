@@ -1,0 +1,128 @@
+"""Prints a summary."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from rich.table import Table
+
+from binpool.alloc import format_size
+
+from ..console import show, table
+from ..traces.stacks import printable
+
+KINDS = {
+    "stats": "statistics dump",
+    "trace": "binpool trace",
+    "snapshot": "torch memory snapshot",
+    "csv": "CSV trace",
+}
+_ROWS = 10
+_SMALLEST_MODULE_SHARE = 0.05
+
+
+def show_summary(summary: dict[str, Any]) -> None:
+    origin = ", from the simulator" if summary["simulated"] else ""
+    show(f"{printable(summary['file'])}: a {KINDS[summary['kind']]}{origin}", *summary["notes"])
+    if not summary["devices"]:
+        show("It records no use of any device.")
+    for device in summary["devices"]:
+        show("", *_headline(device))
+        if device["oom"]:
+            show("", *_failure(device["oom"]))
+        show("")
+        if device["holders"]:
+            show(_lines(device), _modules(device))
+        if device["bins"] or device["sizes"]:
+            show(_bins(device["bins"]) if device["bins"] else _sizes(device))
+    if summary["plans"]:
+        show(_plans(summary["plans"]))
+
+
+def _headline(device: dict[str, Any]) -> Iterator[str]:
+    card = [printable(device["name"]), device["total_bytes"] and format_size(device["total_bytes"])]
+    counts = ("events", "steps", "driver_calls")
+    facts = [*card, *(f"{device[key]:,} {key.replace('_', ' ')}" for key in counts if device[key])]
+    yield f"Device {device['device']}: {', '.join(filter(None, facts))}".rstrip(": ")
+    for level in ("live", "held"):
+        if (peak := device[f"peak_{level}_bytes"]) is not None:
+            last = format_size(device[f"{level}_bytes"])
+            yield f"  {level}  {format_size(peak):>11} at the peak, {last} at the end"
+    if device["caught_ooms"]:
+        yield f"  The program went on after {device['caught_ooms']:,} out-of-memory errors."
+
+
+def _failure(oom: dict[str, Any]) -> Iterator[str]:
+    where = f" at {oom['source']}" if oom["source"] else ""
+    yield f"Out of memory: {format_size(oom['request_bytes'])} requested{where}"
+    parts = ("live", "idle", "pending", "foreign", "free")
+    known = [(part, oom[f"{part}_bytes"]) for part in parts if oom[f"{part}_bytes"] is not None]
+    yield "  " + ", ".join(f"{format_size(nbytes)} {part}" for part, nbytes in known)
+    yield f"  Cause: {printable(oom['cause'])}. {oom['explanation']}"
+
+
+def _share(nbytes: int, device: dict[str, Any]) -> str:
+    return f"{nbytes / max(device['peak_live_bytes'], 1):.1%}"
+
+
+def _lines(device: dict[str, Any]) -> Table:
+    made = table("Live at the peak, by source line", "line", "function", "bytes", "share", "blocks", left=2)
+    rows, rest = device["holders"][:_ROWS], device["holders"][_ROWS:]
+    if rest:
+        totals = {key: sum(row[key] for row in rest) for key in ("bytes", "blocks")}
+        rows.append({"source": "(all other lines)", "function": "", **totals})
+    for row in rows:
+        sizes = format_size(row["bytes"]), _share(row["bytes"], device), f"{row['blocks']:,}"
+        made.add_row(row["source"], row["function"], *sizes)
+    return made
+
+
+def _modules(device: dict[str, Any]) -> Table:
+    made = table("Live at the peak, by module", "module", "bytes", "share")
+
+    def add(nodes: list[dict[str, Any]], depth: int) -> None:
+        for index, node in enumerate(nodes):
+            if node["bytes"] >= _SMALLEST_MODULE_SHARE * device["peak_live_bytes"] or depth + index == 0:
+                made.add_row(
+                    "  " * depth + node["name"], format_size(node["bytes"]), _share(node["bytes"], device)
+                )
+                add(node["children"], depth + 1)
+
+    add(device["modules"], 0)
+    return made
+
+
+def _largest(title: str, rows: list[dict[str, Any]], key: str) -> tuple[str, list[dict[str, Any]]]:
+    """Keep the rows with the most `key`, in their order, and say so in the title."""
+    kept = sorted(sorted(range(len(rows)), key=lambda index: -(rows[index][key] or 0))[:_ROWS])
+    suffix = f" (the fullest {_ROWS} of {len(rows):,})" if len(rows) > _ROWS else ""
+    return title + suffix, [rows[index] for index in kept]
+
+
+def _bins(bins: list[dict[str, Any]]) -> Table:
+    title, rows = _largest("Bins", bins, "peak_live_bytes")
+    made = table(title, "bin", "peak live", "live", "idle", "pending", "hits", "misses", left=0)
+    for row in rows:
+        sizes = (format_size(row[f"{key}_bytes"]) for key in ("bin", "peak_live", "live", "idle", "pending"))
+        made.add_row(*sizes, f"{row['hits']:,}", f"{row['misses']:,}")
+    return made
+
+
+def _sizes(device: dict[str, Any]) -> Table:
+    title, rows = _largest("Bins, by powers of two", device["sizes"], "bytes_at_peak")
+    made = table(title, "up to", "requests", "blocks at the peak", "bytes at the peak", "share", left=0)
+    for row in rows:
+        counts = f"{row['requests']:,}", f"{row['blocks_at_peak']:,}"
+        nbytes = row["bytes_at_peak"]
+        made.add_row(format_size(row["up_to_bytes"]), *counts, format_size(nbytes), _share(nbytes, device))
+    return made
+
+
+def _plans(plans: list[dict[str, Any]]) -> Table:
+    title, rows = _largest("Plans", plans, "workspace_bytes")
+    made = table(title.replace("fullest", "largest"), "layer", "pass", "problem", "plan", "workspace", left=4)
+    for row in rows:
+        workspace = "" if row["workspace_bytes"] is None else format_size(row["workspace_bytes"])
+        made.add_row(row["layer"], row["pass_name"], row["problem"], row["plan"], workspace)
+    return made

@@ -1,0 +1,47 @@
+"""Reads statistics dumps, traces and torch memory snapshots into one model. Needs neither torch nor a GPU."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from ..console import UserError
+from . import dump, recorded, snapshot, table
+from .model import Capture, Op, Timeline
+from .source import Damaged, OnProgress, Source, opened
+
+__all__ = ["Capture", "Op", "Timeline", "read"]
+
+
+def read(path: str | os.PathLike[str], on_progress: OnProgress | None = None) -> Capture:
+    """Read a file of any known kind, gzipped or not. Its content decides the kind, never its name.
+
+    `on_progress` gets the share of the file read so far. Bad input raises `UserError` with the place.
+    """
+    try:
+        with opened(Path(path).expanduser(), on_progress) as source:
+            capture = _reader_for(source)(source)
+    except Damaged as error:
+        raise UserError(f"{path}: {error}") from None
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror or error}") from None
+    capture.name = Path(path).name
+    return capture
+
+
+def _reader_for(source: Source) -> Callable[[Source], Capture]:
+    if source.head.startswith(b"\x80"):
+        return snapshot.read
+    if source.head.startswith(b"PK\x03\x04"):
+        raise Damaged(
+            "byte 0: this is a zip archive, as torch.save and spreadsheets write. Save a snapshot with "
+            "torch.cuda.memory._dump_snapshot, and a table as CSV."
+        )
+    start = source.head.decode(source.encoding, "replace").lstrip()
+    if not start:
+        raise Damaged("the file is empty")
+    if start[0] in "{[":
+        return recorded.read if re.search(r'"format"\s*:\s*"binpool-trace"', start) else dump.read
+    return table.read

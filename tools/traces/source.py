@@ -1,0 +1,146 @@
+"""Opens a file for the readers, and enforces the limits on size and nesting that they share."""
+
+from __future__ import annotations
+
+import codecs
+import gzip
+import io
+import json
+import os
+import re
+import reprlib
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from binpool.alloc import format_size
+
+MAX_FILE_BYTES = 8 << 30  # after unpacking
+MAX_EXPANSION = 500  # real files shrink 3 to 100 times under gzip
+MAX_TEXT_BYTES = 64 << 20  # one line, or one statistics dump
+MAX_EVENTS = 50_000_000
+MAX_DEVICES = 256
+MAX_NESTING = 64
+MAX_STACK_DEPTH = 10_000
+
+_HEAD_BYTES = 4096
+_CHUNK_BYTES = 1 << 20
+_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[][{}]')
+
+OnProgress = Callable[[float], None]
+
+
+class Damaged(Exception):
+    """The file cannot be read. Whoever knows the place puts it first in the message."""
+
+
+def brief(value: object) -> str:
+    """A value from a file, made short and harmless enough for a one-line message."""
+    if isinstance(value, int) and value.bit_length() > 128:
+        return "a huge number"
+    if isinstance(value, (list, dict, tuple)):
+        return f"a {type(value).__name__}"
+    return reprlib.repr(value)
+
+
+class Source(io.RawIOBase):
+    """A file's bytes, unpacked if need be. It never seeks, so a pipe works too."""
+
+    def __init__(self, file: io.BufferedReader, on_progress: OnProgress | None) -> None:
+        self._file, self._on_progress = file, on_progress
+        self._stored_bytes = os.fstat(file.fileno()).st_size  # 0 for a pipe
+        self._stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+        self._position = 0
+        self._check_size(self._stored_bytes)
+        self.head = self._unread = self._take(_HEAD_BYTES)
+        wide = self.head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        self.encoding = "utf-16" if wide else "utf-8-sig"
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if self._unread:
+            data, self._unread = self._unread[: len(buffer)], self._unread[len(buffer) :]
+        else:
+            data = self._take(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def whole(self, limit: int = MAX_FILE_BYTES) -> bytes:
+        """Everything, if that is at most `limit` bytes."""
+        gathered = io.BytesIO()
+        while chunk := self.read(_CHUNK_BYTES):
+            gathered.write(chunk)
+            self._check_size(max(gathered.tell(), self._stored_bytes), limit)
+        return gathered.getvalue()
+
+    def lines(self) -> Iterator[str]:
+        """The text line by line, with every kind of line ending turned into a newline."""
+        text = io.TextIOWrapper(io.BufferedReader(self, _CHUNK_BYTES), self.encoding, "replace")
+        for number, line in enumerate(iter(lambda: text.readline(MAX_TEXT_BYTES), ""), 1):
+            if len(line) == MAX_TEXT_BYTES:
+                raise Damaged(f"line {number}: longer than the limit of {format_size(MAX_TEXT_BYTES)}")
+            yield line
+
+    def _take(self, count: int) -> bytes:
+        try:
+            data = self._stream.read(count)
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            place = f"near byte {self._file.tell()}" if self._stored_bytes else "in the stream"
+            raise Damaged(f"{place}: the gzip data is damaged or cut short ({error})") from None
+        self._position += len(data)
+        self._check_size(self._position)
+        if self._stored_bytes:
+            consumed = self._file.tell()
+            if self._position > max(MAX_EXPANSION * consumed, 16 << 20):
+                raise Damaged(f"byte {consumed}: it unpacks to over {MAX_EXPANSION} times its size")
+            if self._on_progress:
+                self._on_progress(consumed / self._stored_bytes)
+        return data
+
+    @staticmethod
+    def _check_size(nbytes: int, limit: int = MAX_FILE_BYTES) -> None:
+        if nbytes > limit:
+            raise Damaged(f"larger than the limit of {format_size(limit)} for this kind of file")
+
+
+@contextmanager
+def opened(path: Path, on_progress: OnProgress | None) -> Iterator[Source]:
+    with path.open("rb") as file:
+        yield Source(file, on_progress)
+
+
+def parse_json(text: str, first_line: int = 1) -> Any:
+    """`json.loads` with a limit on nesting, and errors that give the place."""
+    try:
+        if text.count("[") + text.count("{") > MAX_NESTING:
+            _check_nesting(text)
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        place = f"line {first_line + error.lineno - 1}, column {error.colno}"
+        raise Damaged(f"{place}: not valid JSON ({error.msg})") from None
+    except ValueError:
+        raise Damaged(f"line {first_line}: the JSON that starts here has a number that is too long") from None
+
+
+def _check_nesting(text: str) -> None:
+    depth = 0
+    for token in _STRING.finditer(text):
+        mark = text[token.start()]
+        depth += (mark in "[{") - (mark in "]}")
+        if depth > MAX_NESTING:
+            raise json.JSONDecodeError(f"nested deeper than the limit of {MAX_NESTING}", text, token.start())
+
+
+def check_version(header: dict[str, Any], known: int, place: str) -> None:
+    version = header.get("version")
+    if type(version) is not int or version < 1:
+        raise Damaged(f"{place}: the version is {brief(version)}, not a number from 1 up")
+    if version > known:
+        raise Damaged(
+            f"{place}: this is format version {brief(version)}, and this binpool reads up to {known}. "
+            "Upgrade binpool."
+        )

@@ -1,0 +1,102 @@
+"""The call stacks of a file, as a tree of frames, and who answers for an allocation made in each."""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+# The files of frames that stand for something other than a line.
+BACKWARD = "<backward>"  # an autograd node
+EARLIER = "<before the recording>"
+MAX_NAME_LENGTH = 300
+
+_PLUMBING_FOLDER = re.compile(
+    r"^torch/|/torch/(_|nn/|autograd/|optim/|utils/|cuda/)|(^|/)binpool/(alloc|layers|ops|tools)/|^<frozen "
+)
+# People strip the folders from a snapshot before they share it. These are torch's usual frames then.
+_PLUMBING_FILE = re.compile(
+    r"(__init__|_contextlib|_jit_internal|_ops|_tensor|activation|adamw?|batchnorm|checkpoint|container|conv"
+    r"|dropout|function|functional|graph|instancenorm|linear|module|normalization|optimizer|pooling|sgd"
+    r"|sparse|upsampling)\.py"
+)
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(name: str, limit: int = MAX_NAME_LENGTH) -> str:
+    """A name from a file, without the characters that would steer a terminal."""
+    return _CONTROL.sub("\ufffd", name if len(name) <= limit else f"{name[: limit - 1]}…")
+
+
+class Frame(NamedTuple):
+    caller: int
+    file: str
+    line: int
+    function: str
+    module: str  # the path of the innermost nn.Module that is running, if known
+    owner: int  # the innermost frame, from here outwards, that is the program's own; 0 for none
+
+
+class Stacks:
+    """Frames by number. A number also names the stack that ends in that frame; 0 is the unknown stack."""
+
+    def __init__(self) -> None:
+        self.frames = [Frame(0, "", 0, "", "", 0)]
+        self._numbers: dict[tuple[int, str, int, str, str], int] = {}
+
+    def add(self, caller: int, file: str, line: int, function: str, module: str = "") -> int:
+        key = (caller, file, line, function, module)
+        if (number := self._numbers.get(key)) is None:
+            number = self._numbers[key] = len(self.frames)
+            outer = self.frames[caller]
+            file = printable(file if len(file) <= MAX_NAME_LENGTH else f"…{file[1 - MAX_NAME_LENGTH :]}")
+            owner = outer.owner if _is_plumbing(file) else number
+            module = printable(module) or outer.module
+            self.frames.append(Frame(caller, file, line, printable(function), module, owner))
+        return number
+
+    def earlier(self) -> int:
+        """The stack of a block that was already live when recording began."""
+        return self.add(0, EARLIER, 0, "")
+
+    def source(self, number: int) -> Frame:
+        """The line that answers for an allocation: the program's own if any, else the innermost."""
+        return self.frames[self.frames[number].owner or number]
+
+    def module(self, number: int) -> str:
+        """The dotted path of the nn.Module that allocated, or else of the source line's Python module."""
+        source = self.source(number)
+        if source.file == BACKWARD:
+            return f"(backward).{source.function}"
+        if not number or source.file == EARLIER:
+            return place(source)
+        return self.frames[number].module or short_path(source.file).removesuffix(".py").replace("/", ".")
+
+    def describe(self, number: int, depth: int) -> list[str]:
+        """The innermost `depth` frames of a stack."""
+        lines: list[str] = []
+        while number and len(lines) < depth and self.frames[number].file != EARLIER:
+            frame = self.frames[number]
+            if not frame.function.endswith("_call_impl"):  # two of these stand between any two modules
+                lines.append(f"{place(frame)} {frame.function}")
+            number = frame.caller
+        return lines
+
+
+def place(frame: Frame) -> str:
+    if frame.file in (BACKWARD, EARLIER):
+        return f"({frame.file[1:-1]})"
+    return f"{short_path(frame.file)}:{frame.line}" if frame.file else "(no stack recorded)"
+
+
+def short_path(file: str) -> str:
+    """A library's file from its package down, and any other by its name."""
+    _, found, inside = file.replace("\\", "/").rpartition("-packages/")
+    return inside if found else inside.rpartition("/")[2]
+
+
+@lru_cache(maxsize=4096)
+def _is_plumbing(file: str) -> bool:
+    # Only the path inside site-packages counts: an environment may well be called "torch".
+    inside = file.replace("\\", "/").rpartition("-packages/")[2]
+    return bool(_PLUMBING_FOLDER.search(inside) or _PLUMBING_FILE.fullmatch(file))
