@@ -1,0 +1,146 @@
+#include "calls.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <string>
+
+#include "devices.h"
+#include "streams.h"
+
+namespace sim {
+
+Counters counters;
+constinit thread_local Thread thread;
+bool initialized, forked;
+
+namespace {
+
+pthread_mutex_t state_lock = PTHREAD_MUTEX_INITIALIZER;
+pthread_mutex_t sites_lock = PTHREAD_MUTEX_INITIALIZER;  // taken second
+thread_local char last_refusal[512];
+
+struct Sites : std::map<std::string, Site> {};
+
+struct Holding {
+  explicit Holding(pthread_mutex_t& mutex) : mutex(mutex) { pthread_mutex_lock(&mutex); }
+  ~Holding() { pthread_mutex_unlock(&mutex); }
+  pthread_mutex_t& mutex;
+};
+
+void lock_all() {
+  pthread_mutex_lock(&state_lock);
+  pthread_mutex_lock(&sites_lock);
+}
+
+void unlock_all() {
+  pthread_mutex_unlock(&sites_lock);
+  pthread_mutex_unlock(&state_lock);
+}
+
+__attribute__((constructor)) void watch_forks() {
+  pthread_atfork(lock_all, unlock_all, [] {
+    forked = initialized;
+    unlock_all();
+  });
+}
+
+void log_call(const Site& site, CUresult result) {
+  static const int file = [] {
+    const char* path = getenv("BINPOOL_SIM_LOG");
+    return path ? open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666) : -1;
+  }();
+  if (file < 0) return;
+  const bool refused = result != CUDA_SUCCESS && result != CUDA_ERROR_NOT_READY;
+  dprintf(file, "%d %s %d %s\n", getpid(), site.name, result, refused ? last_refusal : "");
+}
+
+void admit(Site& site, Needs needs) {
+  const uint64_t number = ++site.calls;
+  site.calls_in_capture += any_capture();
+  require(!forked || needs == Needs::nothing, CUDA_ERROR_NOT_INITIALIZED,
+          "this process was forked from one that had initialised CUDA");
+  require(number < site.fail_from || number >= site.fail_until, CUresult(site.failure), "injected failure");
+  if (needs == Needs::driver) require(initialized, CUDA_ERROR_NOT_INITIALIZED, "cuInit has not been called");
+  if (needs >= Needs::runtime) initialize();
+  if (needs == Needs::runtime_context) bind_runtime(thread.device < 0 ? 0 : thread.device);
+}
+
+}  // namespace
+
+void unsupported(const char* reason) {
+  fprintf(stderr, "binpool simulator: %s\n", reason);
+  throw Refusal{CUDA_ERROR_NOT_SUPPORTED, reason};
+}
+
+Site& site(const char* name) {
+  Holding holding(sites_lock);
+  const char* version = strstr(name, "_v");
+  auto& [key, found] =
+      *immortal<Sites>().try_emplace(std::string(name, version ? version - name : strlen(name))).first;
+  if (!found.name) found.name = key.c_str();
+  return found;
+}
+
+CUresult enter(Site* site, Needs needs, CUresult (*run)(void*), void* body) {
+  if (thread.depth) return run(body);
+  Holding holding(state_lock);
+  CUresult result;
+  thread.depth = 1;
+  try {
+    if (site) admit(*site, needs);
+    result = run(body);
+  } catch (const Refusal& refusal) {
+    result = refusal.code;
+    counters.refusals += site && result != CUDA_ERROR_OUT_OF_MEMORY;
+    snprintf(last_refusal, sizeof last_refusal, "%s%s%s", site ? site->name : "", site ? ": " : "",
+             refusal.reason);
+    if (needs >= Needs::runtime) thread.last_error = result;
+  }
+  thread.depth = 0;
+  if (site) log_call(*site, result);
+  return result;
+}
+
+}  // namespace sim
+
+using namespace sim;
+
+extern "C" {
+
+int binpool_sim_initialized() { return initialized; }
+const char* binpool_sim_last_refusal() { return last_refusal; }
+void binpool_sim_rehearse(int change) { thread.rehearsals += change; }
+
+int binpool_sim_counters(void* out) {
+  return control([&] { *static_cast<Counters*>(out) = counters; });
+}
+
+// One line for each function: its name, its calls, and those of them made while a capture was open.
+const char* binpool_sim_calls() {
+  thread_local std::string text;
+  control([&] {
+    Holding holding(sites_lock);
+    text.clear();
+    for (const auto& [name, site] : immortal<Sites>()) {
+      if (!site.calls) continue;
+      text += name + ' ' + std::to_string(site.calls) + ' ' + std::to_string(site.calls_in_capture) + '\n';
+    }
+  });
+  return text.c_str();
+}
+
+int binpool_sim_fail(const char* name, uint64_t nth, uint64_t times, int code) {
+  return control([&] {
+    Site& failing = site(name);
+    failing.fail_from = failing.calls + nth;
+    failing.fail_until = failing.fail_from + times;
+    failing.failure = code;
+  });
+}
+}

@@ -1,0 +1,170 @@
+// Copies and fills. All are checked. The driver's always move their bytes; the runtime's, which torch
+// uses, move large ones only in compute mode, so that a dry run needs no host memory.
+#include <algorithm>
+#include <cstring>
+
+#include "devices.h"
+#include "memory.h"
+#include "streams.h"
+
+namespace sim {
+namespace {
+
+constexpr size_t kLargestDryCopy = 1 << 20;
+
+enum Kind { kHostToHost, kHostToDevice, kDeviceToHost, kDeviceToDevice, kInferred };  // as cudaMemcpyKind
+
+struct Copy {
+  CUdeviceptr to, from;
+  size_t size;
+  int kind = kInferred;
+  CUstream stream = nullptr;
+  bool synchronous = false;
+  bool optional = false;  // a dry run may skip it
+  bool between_peers = false;
+};
+
+void* host(CUdeviceptr address) { return reinterpret_cast<void*>(address); }
+bool on_device(CUdeviceptr address) {
+  return mapping_at(address) != mappings().end() || is_reserved(address);
+}
+bool skipped(size_t size) { return !machine().compute && size > kLargestDryCopy; }
+
+void check(const Copy& copy, int executor) {
+  const bool to_device = on_device(copy.to), from_device = on_device(copy.from);
+  require(copy.to && copy.from, "a pointer is null");
+  require(copy.kind >= kHostToHost && copy.kind <= kInferred, "no such direction");
+  if (copy.kind != kInferred) {
+    require(to_device || !(copy.kind & kHostToDevice) || is_pinned(copy.to),
+            "the target is not device memory");
+    require(from_device || !(copy.kind & kDeviceToHost) || is_pinned(copy.from),
+            "the source is not device memory");
+  }
+  if (to_device) require_access(copy.to, copy.size, -1, true);
+  if (from_device) require_access(copy.from, copy.size, -1, false);
+  if (!to_device || !from_device || copy.between_peers) return;
+  // Only a peer copy is staged through the host when mapped memory is out of the other device's reach.
+  const Mapping &target = mapping_at(copy.to)->second, &source = mapping_at(copy.from)->second;
+  if (target.physical->device == source.physical->device) return;
+  if (target.origin == Origin::mapped) require_access(copy.to, copy.size, executor, true);
+  if (source.origin == Origin::mapped) require_access(copy.from, copy.size, executor, false);
+}
+
+void perform(const Copy& copy) {
+  Stream& stream = stream_of(copy.stream);
+  if (!copy.size) return;
+  check(copy, stream.device);
+  if (copy.synchronous) refuse_unsafe_call();
+  ++counters.copies;
+  if (!submit(stream)) return;
+  const bool to_device = on_device(copy.to), from_device = on_device(copy.from);
+  const bool to_pageable = from_device && !to_device && !is_pinned(copy.to);
+  if (copy.synchronous && !(to_device && from_device)) {
+    wait_on_host(work_of(stream));
+  } else if (to_pageable) {  // it returns only when done; torch's own wait follows, and is the one counted
+    counters.stalls += held(work_of(stream));
+    finish(work_of(stream));
+  }
+  // In a rehearsal the inputs must stay as they are, and no kernel has produced anything to read.
+  if (thread.rehearsals || (copy.optional && skipped(copy.size))) {
+    if (from_device && !to_device) memset(host(copy.to), 0, copy.size);
+  } else {
+    memmove(host(copy.to), host(copy.from), copy.size);
+  }
+}
+
+template <class Element>
+void fill(CUdeviceptr address, Element value, size_t count, CUstream on, bool optional = false) {
+  Stream& stream = stream_of(on);
+  if (!count) return;
+  const size_t size = count * sizeof value;
+  require(address % sizeof value == 0, "the pointer is misaligned");
+  if (!is_pinned(address)) require_access(address, size, -1, true);
+  ++counters.copies;
+  if (!submit(stream) || thread.rehearsals || (optional && skipped(size))) return;
+  std::fill_n(static_cast<Element*>(host(address)), count, value);
+}
+
+}  // namespace
+}  // namespace sim
+
+using namespace sim;
+
+#define COPY(name, To, From, kind)                                                                       \
+  CUresult name(To to, From from, size_t size) {                                                         \
+    return driver(__func__,                                                                              \
+                  [&] { perform({CUdeviceptr(to), CUdeviceptr(from), size, kind, nullptr, true}); });    \
+  }                                                                                                      \
+  CUresult name##Async(To to, From from, size_t size, CUstream stream) {                                 \
+    return driver(__func__, [&] { perform({CUdeviceptr(to), CUdeviceptr(from), size, kind, stream}); }); \
+  }
+
+#define FILL(name, Element)                                                             \
+  CUresult name(CUdeviceptr address, Element value, size_t count) {                     \
+    return driver(__func__, [&] { fill(address, value, count, nullptr); });             \
+  }                                                                                     \
+  CUresult name##Async(CUdeviceptr address, Element value, size_t count, CUstream on) { \
+    return driver(__func__, [&] { fill(address, value, count, on); });                  \
+  }
+
+extern "C" {
+
+COPY(cuMemcpy, CUdeviceptr, CUdeviceptr, kInferred)
+COPY(cuMemcpyHtoD, CUdeviceptr, const void*, kHostToDevice)
+COPY(cuMemcpyDtoH, void*, CUdeviceptr, kDeviceToHost)
+COPY(cuMemcpyDtoD, CUdeviceptr, CUdeviceptr, kDeviceToDevice)
+FILL(cuMemsetD8, unsigned char)
+FILL(cuMemsetD32, unsigned)
+
+CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext target, CUdeviceptr from, CUcontext source, size_t size,
+                           CUstream stream) {
+  return driver(__func__, [&] {
+    require_access(to, size, device_of(target), true);
+    require_access(from, size, device_of(source), false);
+    perform({to, from, size, kDeviceToDevice, stream, false, false, true});
+  });
+}
+
+int cudaMemcpy(CUdeviceptr to, CUdeviceptr from, size_t size, int kind) {
+  return runtime(__func__, [&] { perform({to, from, size, kind, nullptr, true, true}); });
+}
+
+int cudaMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, int kind, CUstream stream) {
+  return runtime(__func__, [&] { perform({to, from, size, kind, stream, false, true}); });
+}
+
+int cudaMemcpy2DAsync(CUdeviceptr to, size_t to_pitch, CUdeviceptr from, size_t from_pitch, size_t width,
+                      size_t height, int kind, CUstream stream) {
+  return runtime(__func__, [&] {
+    require(width <= to_pitch && width <= from_pitch, "a row is wider than its pitch");
+    const uint64_t before = counters.copies;
+    const size_t rows = skipped(width * height) ? 1 : height;
+    for (size_t row = height - rows; row < height; ++row) {
+      perform({to + row * to_pitch, from + row * from_pitch, width, kind, stream, false, true});
+    }
+    counters.copies = before + 1;
+  });
+}
+
+int cudaMemcpyPeerAsync(CUdeviceptr to, int target, CUdeviceptr from, int source, size_t size,
+                        CUstream stream) {
+  return runtime(__func__, [&] {
+    device(target), device(source);
+    require_access(to, size, target, true);
+    require_access(from, size, source, false);
+    perform({to, from, size, kDeviceToDevice, stream, false, true, true});
+  });
+}
+
+int cudaMemcpyPeer(CUdeviceptr to, int target, CUdeviceptr from, int source, size_t size) {
+  return runtime(__func__, [&] { cudaMemcpyPeerAsync(to, target, from, source, size, nullptr); });
+}
+
+int cudaMemsetAsync(CUdeviceptr address, int value, size_t size, CUstream stream) {
+  return runtime(__func__, [&] { fill(address, char(value), size, stream, true); });
+}
+
+int cudaMemset(CUdeviceptr address, int value, size_t size) {
+  return runtime(__func__, [&] { fill(address, char(value), size, nullptr, true); });
+}
+}

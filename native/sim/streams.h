@@ -1,0 +1,77 @@
+// When work counts as finished. Its effect on memory is immediate, but it stays pending until the host
+// has waited for it or asked about it twice, and behind a hold it stays pending however often the host asks.
+#pragma once
+
+#include <pthread.h>
+
+#include <vector>
+
+#include "calls.h"
+
+#pragma GCC visibility push(hidden)
+namespace sim {
+
+struct Stream;
+
+// The first `count` operations of a stream.
+struct Prefix {
+  Stream* stream;
+  uint64_t count;
+};
+using Work = std::vector<Prefix>;  // one entry for each stream at most
+
+struct Capture {
+  uint64_t id;
+  CUstreamCaptureMode mode;
+  pthread_t owner;
+  std::vector<Stream*> streams;  // the origin, then those forked from it
+  size_t nodes = 0;
+  bool invalidated = false;
+};
+
+struct Stream {
+  uint64_t id;
+  int device;
+  bool blocking;  // ordered with the legacy stream
+  int priority = 0;
+  uint64_t submitted = 0, finished = 0;
+  uint64_t last_access = 0;  // the last operation that may touch memory
+  uint64_t asked = 0;        // `submitted` at the last query
+  std::vector<uint64_t> holds = {};
+  Work awaited = {};  // other streams' work that comes before anything submitted now
+  bool listed_busy = false;
+  Capture* capture = nullptr;
+  uint64_t captured = 0;  // nodes recorded from this stream in its capture
+  Work joined = {};       // the captured nodes of other streams that its next node follows
+};
+
+Stream& stream_of(CUstream handle);
+Stream& legacy_stream(int device);
+void merge(Work& into, const Work& more);
+
+// Adds an operation to a stream. Returns false if it was captured, and so must have no effect now.
+bool submit(Stream& stream, bool touches_memory = true);
+Work work_of(const Stream& stream);
+Work work_of_device(int device);
+bool finished(const Work& work);
+bool held(const Work& work);
+void finish(const Work& work);
+void wait_on_host(const Work& work);
+void synchronize_device(int device);
+bool memory_in_use(int device);
+void destroy_streams_and_events(int device);
+void destroy_events(int device);
+
+// A kernel launch on the current device. Compute mode refuses one whose values nobody supplies.
+bool launch(CUstream stream, bool computed = false);
+
+bool any_capture();
+Capture* open_capture(uint64_t id);
+[[noreturn]] void invalidate(Capture& capture, CUresult code, const char* reason);
+void refuse_if_capturing(const Stream& stream);
+void refuse_if_device_capturing(int device);  // in every capture mode
+void refuse_unsafe_call();                    // as the thread's capture mode says
+void refuse_implicit_dependency(const Stream& stream);
+
+}  // namespace sim
+#pragma GCC visibility pop

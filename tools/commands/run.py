@@ -1,0 +1,93 @@
+"""`binpool run`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from binpool.alloc import format_size
+from binpool.alloc.toolchain import torch_build
+
+from .. import sim
+from ..console import UserError
+from ..launch import Allocator, Launch
+from ..scripts import SCRIPT_SETTINGS, ModuleFlag, ScriptArgument, python_command
+
+SETTINGS = SCRIPT_SETTINGS
+
+
+def command(
+    script: ScriptArgument,
+    module: ModuleFlag = False,
+    simulate: Annotated[
+        str | None, typer.Option(metavar="CARD", help=f"Use a simulated card: {', '.join(sim.CARDS)}.")
+    ] = None,
+    memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The simulated card's memory, such as 24GiB.")
+    ] = None,
+    devices: Annotated[int | None, typer.Option(metavar="N", help="How many simulated cards.")] = None,
+    compute: Annotated[
+        bool, typer.Option("--compute", help="Simulate with real values, on the CPU.")
+    ] = False,
+    allocator: Annotated[
+        Allocator, typer.Option(help="cub is binpool with CUB's rule; torch and expandable are torch's own.")
+    ] = Allocator.binpool,
+    convert: Annotated[bool, typer.Option("--convert", help="Apply layers.convert to each model.")] = False,
+    stats: Annotated[Path | None, typer.Option(metavar="FILE", help="Write statistics at exit.")] = None,
+    trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Record every allocation.")] = None,
+) -> None:
+    """Run an unchanged script with an allocator installed, on the GPU or a simulated one.
+
+    Options come before SCRIPT, and reach its child processes. The exit status is the script's.
+
+    Example: binpool run --simulate h100 --stats stats.json train.py --batch-size 64
+    """
+    line = python_command(script, module)
+    if (stats or trace) and allocator in (Allocator.torch, Allocator.expandable):
+        raise UserError("--stats and --trace record binpool's allocator. Use --allocator binpool or cub.")
+    if stats and trace and stats.resolve() == trace.resolve():
+        raise UserError(f"--stats and --trace both name {stats}. Give each its own file.")
+    launch = Launch(allocator.value, convert, _output(stats, script), _output(trace, script), os.getpid())
+    torch_build()
+    if simulate is not None:
+        simulator = _simulator(simulate, memory, 1 if devices is None else devices, compute)
+    elif memory is not None or devices is not None or compute:
+        raise UserError("--memory, --devices and --compute describe a simulated card. Add --simulate h100.")
+    elif sim.active() or sim.gpu_count():
+        simulator = None
+    else:
+        raise UserError("CUDA finds no GPU on this machine. To use a simulated one, add --simulate h100.")
+    os.execve(line[0], line, launch.environment(simulator))
+
+
+def _output(path: Path | None, script: list[str]) -> str | None:
+    """Checked now, since finding out after the run would lose its results."""
+    if path is None:
+        return None
+    path = path.expanduser().absolute()  # the script may change folder
+    if (
+        path.is_dir()
+        or not path.parent.is_dir()
+        or not os.access(path if path.exists() else path.parent, os.W_OK)
+    ):
+        raise UserError(f"cannot write {path}: it is a folder, or its folder is missing or read-only.")
+    if path.suffix == ".py" or path.resolve() == Path(script[0]).resolve():
+        raise UserError(f"{path} is a script, and would be overwritten. Give --stats or --trace a file name.")
+    return str(path)
+
+
+def _simulator(card: str, memory: str | None, devices: int, compute: bool) -> dict[str, str]:
+    try:
+        variables = sim.environment(card, memory, devices, compute)
+    except ValueError as error:
+        raise UserError(str(error)) from None
+    size = format_size(int(variables["BINPOOL_SIM_MEMORY"]))
+    mode = "Values are computed on the CPU." if compute else "Dry run: memory is real, values are not."
+    print(
+        f"binpool: simulating {devices} x {variables['BINPOOL_SIMULATE']} ({size}). {mode}", file=sys.stderr
+    )
+    return variables

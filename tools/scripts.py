@@ -1,0 +1,25 @@
+"""How a command takes a user's script: everything from SCRIPT on is the script's own."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .console import UserError
+
+SCRIPT_SETTINGS = {"context_settings": {"allow_interspersed_args": False}}
+
+ScriptArgument = Annotated[
+    list[str], typer.Argument(metavar="SCRIPT [ARG...]", help="A Python script, and its arguments.")
+]
+ModuleFlag = Annotated[bool, typer.Option("-m", help="SCRIPT is a module, as for python -m.")]
+
+
+def python_command(script: list[str], module: bool) -> list[str]:
+    if not module and script[0] != "-" and not Path(script[0]).exists():
+        hint = " Leave out `python`." if script[0].startswith("python") else " For a module, use -m."
+        raise UserError(f"there is no script {script[0]}.{hint}")
+    return [sys.executable, *(["-m"] if module else []), *script]

@@ -1,0 +1,40 @@
+"""The simulated device: a preloaded library that answers CUDA's public calls. See docs/simulator.md."""
+
+from .cards import CARDS
+from .controls import (
+    accessible,
+    counters,
+    counting,
+    drain,
+    failing,
+    hold,
+    last_refusal,
+    memory,
+    memory_log,
+    reset_peak,
+    set_attribute,
+    set_capacity,
+    set_driver_version,
+)
+from .machine import active, configure, environment, gpu_count
+
+__all__ = [
+    "CARDS",
+    "accessible",
+    "active",
+    "configure",
+    "counters",
+    "counting",
+    "drain",
+    "environment",
+    "failing",
+    "gpu_count",
+    "hold",
+    "last_refusal",
+    "memory",
+    "memory_log",
+    "reset_peak",
+    "set_attribute",
+    "set_capacity",
+    "set_driver_version",
+]

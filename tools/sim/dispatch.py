@@ -1,0 +1,86 @@
+"""Replaces CUDA kernels in torch's dispatcher, and shows their memory to the CPU.
+
+A replaced kernel holds in every thread and below autograd. A dispatch mode would miss the threads of
+backward passes and collectives.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Op = torch._ops.OpOverload
+Kernel = Callable[..., Any]
+
+
+class NotSimulatedError(RuntimeError):
+    """The simulator cannot give a right answer here, and will not give a wrong one."""
+
+
+@cache
+def _library(namespace: str) -> torch.library.Library:
+    return torch.library.Library(namespace, "IMPL")
+
+
+def op_named(name: str) -> Op:
+    """The op `aten::add.Tensor`."""
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+
+def replace(op: Op, kernel: Kernel) -> None:
+    """Make `kernel(original, *args, **kwargs)` the op's CUDA kernel. `original` takes the same arguments."""
+    boxed = torch.library.get_kernel(op, "CUDA")
+
+    def replacement(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        def original(*args: Any, **kwargs: Any) -> Any:
+            return boxed.call_boxed(keys, *_with_tensors(op, args), **kwargs)
+
+        return kernel(original, *args, **kwargs)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns about overriding a kernel
+        _library(op.namespace).impl(op, replacement, "CUDA", with_keyset=True, allow_override=True)
+
+
+@cache
+def _tensor_positions(op: Op) -> list[int]:
+    arguments = op._schema.arguments
+    return [index for index, each in enumerate(arguments) if isinstance(each.type, torch.TensorType)]
+
+
+def _with_tensors(op: Op, args: tuple[Any, ...]) -> list[Any]:
+    """The 2 of `x * 2` arrives as a Python number, which a boxed kernel will not take back."""
+    boxed = list(args)
+    for index in _tensor_positions(op):
+        if index < len(args) and isinstance(number := args[index], int | float | complex):
+            partner = next((each for each in args if isinstance(each, Tensor)), None)
+            dtype = None if partner is None else torch.result_type(partner, number)
+            wide = torch.tensor(number, device="cpu")
+            boxed[index] = wide if dtype is None else wide.to(dtype)
+    return boxed
+
+
+def host_bytes(address: int, nbytes: int) -> Tensor:
+    """A CPU tensor on simulated memory."""
+    return torch.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype=torch.uint8)
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """A CPU tensor with the same bytes, layout and lazy conjugation as a simulated one."""
+    storage = tensor.untyped_storage()
+    view = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    if not tensor.numel():
+        return view.new_empty_strided(tensor.shape, tensor.stride())
+    shared = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), view.device, storage.nbytes())
+    view.set_(shared, tensor.storage_offset(), tensor.shape, tensor.stride())
+    torch._C._set_conj(view, tensor.is_conj())
+    torch._C._set_neg(view, tensor.is_neg())
+    return view

@@ -1,0 +1,111 @@
+"""Dry mode's stand-ins for the ops that would act on values which no kernel has produced.
+
+An output whose shape depends on values takes its largest possible shape. Masks, `masked_select` and
+`where(mask)` all go through `nonzero`.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from .dispatch import Kernel, NotSimulatedError, on_host, op_named, replace
+from .machine import native
+
+
+def _wait_for_device() -> None:
+    """As the real ops do, which makes them fail inside a capture."""
+    torch.cuda.current_stream().synchronize()
+
+
+def nonzero(_: Kernel, mask: Tensor, *, out: Tensor | None = None) -> Tensor:
+    _wait_for_device()
+    if out is not None:
+        return out.resize_(mask.numel(), mask.dim())
+    return mask.new_empty((mask.dim(), mask.numel()), dtype=torch.int64).t()
+
+
+def _unique(values: Tensor, dim: int | None, inverse: bool, counts: bool, sorts: bool) -> tuple[Tensor, ...]:
+    _wait_for_device()
+    source = values.flatten() if dim is None else values
+    length = source.size(dim or 0)
+    # CUDA's temporaries: the sorted values, and for the inverse their indices and two scans.
+    scratch = source.sort(dim or 0) if sorts else None
+    scans = values.new_empty((2, length if inverse else 0), dtype=torch.int64)
+    shapes = ((values.shape if dim is None else length) if inverse else 0, length if counts else 0)
+    outputs = torch.empty_like(source), *(values.new_empty(shape, dtype=torch.int64) for shape in shapes)
+    del scratch, scans
+    return outputs
+
+
+def unique(
+    _: Kernel, values: Tensor, sorted: bool = True, inverse: bool = False, counts: bool = False
+) -> tuple[Tensor, ...]:
+    return _unique(values, None, inverse, counts, sorts=True)
+
+
+def unique_along(
+    _: Kernel, values: Tensor, dim: int, sorted: bool = True, inverse: bool = False, counts: bool = False
+) -> tuple[Tensor, ...]:
+    return _unique(values, dim, inverse, counts, sorts=True)
+
+
+def unique_consecutive(
+    _: Kernel, values: Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None
+) -> tuple[Tensor, ...]:
+    return _unique(values, dim, inverse, counts, sorts=False)
+
+
+def _stop(name: str, advice: str = "") -> NoReturn:
+    raise NotSimulatedError(
+        f"The size of {name}'s output depends on values, has no upper bound, and a dry run computes no "
+        f"values. Run with --compute{advice}."
+    )
+
+
+def repeat_interleave(original: Kernel, repeats: Tensor, *, output_size: int | None = None) -> Tensor:
+    if output_size is None and repeats.numel():
+        _stop("repeat_interleave", ", or pass output_size")
+    return original(repeats, output_size=output_size)
+
+
+def bincount(*_: Any) -> NoReturn:
+    _stop("bincount")
+
+
+def unscale(original: Kernel, gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
+    """Stale bytes in `found_inf` would make GradScaler skip the step, and its memory."""
+    original(gradients, found_inf, inverse_scale)
+    if not native().binpool_sim_any_capture():
+        on_host(found_inf).zero_()
+
+
+def check_errors(*_: Any, **__: Any) -> None:
+    """No factorisation ran, so none failed."""
+    _wait_for_device()
+
+
+UPPER_BOUNDS: dict[str, Kernel] = {
+    "nonzero": nonzero,
+    "nonzero.out": nonzero,
+    "_unique": lambda *args: unique(*args)[:2],
+    "_unique2": unique,
+    "unique_dim": unique_along,
+    "unique_consecutive": unique_consecutive,
+    "unique_dim_consecutive": lambda _, values, dim, *flags: unique_along(_, values, dim, False, *flags),
+}
+
+STAND_INS: dict[str, Kernel] = {
+    **UPPER_BOUNDS,
+    "repeat_interleave.Tensor": repeat_interleave,
+    "bincount": bincount,
+    "_amp_foreach_non_finite_check_and_unscale_": unscale,
+    "_linalg_check_errors": check_errors,
+}
+
+
+def install() -> None:
+    for name, kernel in STAND_INS.items():
+        replace(op_named(f"aten::{name}"), kernel)

@@ -1,0 +1,22 @@
+"""The simulator's Python side, which is put into torch when torch initialises CUDA."""
+
+import os
+from functools import cache
+
+import torch
+
+
+@cache
+def attach() -> None:
+    torch.cuda._lazy_call(_install)
+
+
+def _install() -> None:
+    if os.environ.get("BINPOOL_COMPUTE"):
+        from . import compute
+
+        compute.install()
+    else:
+        from . import dry
+
+        dry.install()

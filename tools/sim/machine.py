@@ -1,0 +1,131 @@
+"""Builds the simulator, and puts processes on it. Imports no torch."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+
+from binpool.alloc import SetupError, parse_size
+from binpool.alloc.toolchain import NATIVE, build_library, torch_build
+
+from .cards import CARDS, card_key
+
+MAX_DEVICES = 16
+STARTUP = Path(__file__).resolve().parent.parent / "startup"
+_LIBRARIES = {
+    "libcuda.so.1": ["driver.cpp", "cudnn.cpp", "descriptors.cpp"],
+    "libnvidia-ml.so.1": ["nvml.cpp"],
+}
+
+
+@cache
+def libraries() -> list[Path]:
+    """The simulated driver and management library, compiled if the cache lacks them."""
+    folder = NATIVE / "sim"
+    # driver.cpp includes the other sources, which the cache's key would not cover.
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.cpp")))).hexdigest()
+    flags = ["-O1", "-fvisibility-inlines-hidden", f"-DSOURCES_{digest}", *torch_build().cuda_include_flags()]
+    link = ["-Wl,-Bsymbolic", "-ldl", "-pthread"]
+    return [
+        build_library(name, [folder / each for each in sources], flags, [f"-Wl,-soname,{name}", *link])
+        for name, sources in _LIBRARIES.items()
+    ]
+
+
+def prepended(variable: str, entries: Iterable[object]) -> dict[str, str]:
+    """A search path of the environment with `entries` first, each once."""
+    inherited = filter(None, os.environ.get(variable, "").split(":"))
+    return {variable: ":".join(dict.fromkeys([*map(str, entries), *inherited]))}
+
+
+def _settings(card: str, memory: int | str | None, devices: int, compute: bool) -> dict[str, str]:
+    key = card_key(card)
+    capacity = CARDS[key].memory if memory is None else parse_size(memory, "memory")
+    if capacity < 2 << 20:
+        raise ValueError(f"memory={memory!r} is less than one page of 2 MiB. Give a unit, as in '24GiB'.")
+    if not 1 <= devices <= MAX_DEVICES:
+        raise ValueError(f"devices={devices} is out of range. The simulator has 1 to {MAX_DEVICES}.")
+    major, minor = map(int, torch_build().cuda.split(".")[:2])
+    return {
+        "BINPOOL_SIMULATE": key,
+        "BINPOOL_COMPUTE": "1" if compute else "",
+        "BINPOOL_SIM_CARD": CARDS[key].description(major * 1000 + minor * 10),
+        "BINPOOL_SIM_MEMORY": str(capacity),
+        "BINPOOL_SIM_DEVICES": str(devices),
+        "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(devices))),
+        "TRITON_INTERPRET": "1" if compute else "0",
+    }
+
+
+def environment(
+    card: str = "h100", memory: int | str | None = None, devices: int = 1, compute: bool = False
+) -> dict[str, str]:
+    """The variables to add to this process's so that a child runs on the simulator."""
+    settings = _settings(card, memory, devices, compute)
+    built = libraries()
+    # LD_PRELOAD splits at spaces, so a library under such a path is named alone and found by the search path.
+    preload = [path.name if " " in str(path) else str(path) for path in built]
+    inherited = re.split("[ :]", os.environ.get("LD_PRELOAD", ""))
+    others = [entry for entry in inherited if entry and Path(entry).name not in _LIBRARIES]
+    return {
+        **settings,
+        "LD_PRELOAD": ":".join([*others, *preload]),  # a sanitizer's runtime must stay first
+        **prepended("LD_LIBRARY_PATH", (path.parent for path in built)),
+        **prepended("PYTHONPATH", [STARTUP]),
+    }
+
+
+def configure(
+    card: str = "h100", memory: int | str | None = None, devices: int = 1, compute: bool = False
+) -> None:
+    """Choose the machine, in a process that is on the simulator and has not used CUDA. Children inherit it."""
+    if native().binpool_sim_initialized():
+        raise SetupError(
+            "The simulator cannot be configured after CUDA was initialised, in this process or before it "
+            "was forked. Even torch.cuda.is_available() initialises it."
+        )
+    os.environ.update(_settings(card, memory, devices, compute))
+    if not compute:
+        del os.environ["BINPOOL_COMPUTE"]
+    if "torch" in sys.modules:
+        from .hooks import attach
+
+        attach()
+
+
+def active() -> bool:
+    """Whether this process is on the simulator."""
+    return hasattr(ctypes.CDLL(None), "binpool_sim_initialized")
+
+
+@cache
+def native() -> ctypes.CDLL:
+    """The simulator that was preloaded into this process."""
+    if not active():
+        raise SetupError("This process is not on the simulator. Start it with `binpool run --simulate h100`.")
+    return ctypes.CDLL("libcuda.so.1")
+
+
+_COUNT_DEVICES = """
+import ctypes
+driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+if not hasattr(driver, "binpool_sim_initialized") and not driver.cuInit(0):
+    driver.cuDeviceGetCount(ctypes.byref(count))
+print(count.value)
+"""
+
+
+@cache
+def gpu_count() -> int:
+    """The real GPUs that this process could use: 0 on the simulator. A child asks, so forking stays safe."""
+    if active():
+        return 0
+    child = subprocess.run([sys.executable, "-IS", "-c", _COUNT_DEVICES], capture_output=True, text=True)
+    return int(child.stdout) if child.returncode == 0 else 0

@@ -1,0 +1,64 @@
+"""Python runs this at start-up in every process under `binpool run`, which puts this folder on PYTHONPATH.
+
+It waits for torch to be imported, so that other processes pay nothing, and runs the user's own
+sitecustomize, which it hides.
+"""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from types import ModuleType
+
+
+class _AfterTorch:
+    """An import hook that finds nothing itself, but extends torch's loader."""
+
+    def __init__(self) -> None:
+        self.searching = False
+
+    def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
+        if name != "torch" or self.searching:
+            return None
+        self.searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self.searching = False
+        if spec is None or spec.loader is None:
+            return spec
+        execute = spec.loader.exec_module
+
+        def execute_and_prepare(module: ModuleType) -> None:
+            execute(module)
+            if self in sys.meta_path:
+                sys.meta_path.remove(self)
+                _prepare()
+
+        spec.loader.exec_module = execute_and_prepare  # type: ignore[method-assign]
+        return spec
+
+
+def _prepare() -> None:
+    if importlib.util.find_spec("binpool") is None:
+        print(f"binpool: {sys.executable} has no binpool, so it runs without it.", file=sys.stderr)
+        return
+    from binpool.tools import session
+
+    session.prepare()
+
+
+def _run_hidden_sitecustomize() -> None:
+    # Skips every copy of this folder: two installs of binpool would otherwise run each other for ever.
+    others = [entry for entry in sys.path if not entry.endswith(os.path.join("tools", "startup"))]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    if spec is not None and spec.loader is not None:
+        sys.modules["sitecustomize"] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, _AfterTorch())
+    _run_hidden_sitecustomize()
