@@ -1,0 +1,49 @@
+"""Records the built-in programs of `binpool bench memory` on the simulator, once for each torch build."""
+
+from __future__ import annotations
+
+import hashlib
+import random
+from pathlib import Path
+
+from binpool import alloc
+from binpool.alloc.files import replacing
+from binpool.alloc.toolchain import torch_build
+
+from .. import sim
+from ..replay import Forks
+
+NAMES = (
+    "resnet50",
+    "image_sizes",
+    "growing_images",
+    "dense_batches",
+    "text_lengths",
+    "recomputation",
+    "decoding",
+    "graphs",
+    "experts",
+    "streams",
+)
+_HERE = Path(__file__).parent
+_SOURCES = (_HERE / "_programs.py", _HERE / "_networks.py", _HERE.parent / "models.py", Path(__file__))
+
+
+def recording(forks: Forks, name: str) -> Path:
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:16]
+    path = alloc.cache_dir() / "traces" / f"torch-{torch_build().version}-{digest}" / f"{name}.trace"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as scratch:
+            forks.call(_record, name, scratch)
+    return path
+
+
+def _record(name: str, path: Path) -> None:
+    from . import _programs
+
+    sim.configure()
+    alloc.install()
+    with alloc.record(path, stacks=False) as recorder:
+        for _ in getattr(_programs, name)(random.Random(name)):
+            recorder.step()

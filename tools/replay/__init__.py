@@ -1,0 +1,8 @@
+"""Runs recorded allocations through the real allocators, on simulated cards of any size."""
+
+from .contenders import Contender, parse_contenders
+from .forks import Forks
+from .program import Program
+from .search import Outcome, compare
+
+__all__ = ["Contender", "Forks", "Outcome", "Program", "compare", "parse_contenders"]

@@ -1,0 +1,50 @@
+"""What is replayed of a timeline: the program's requests, and nothing that its allocator decided."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from binpool.alloc import format_size
+
+from ..console import UserError
+from ..traces import Op, Timeline
+
+MAX_STREAMS = 65  # the default stream, and torch's two pools of 32
+MAX_PEAK_BYTES = 1 << 40
+INSTRUCTION = np.dtype([("op", "<u2"), ("stream", "<u2"), ("block", "<u4"), ("bytes", "<u8")])
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    name: str
+    instructions: np.ndarray
+    peak_bytes: int  # live, and in a snapshot pending too
+    streams: int
+
+    @classmethod
+    def of(cls, name: str, timeline: Timeline) -> Program:
+        """If the timeline ends in an out-of-memory error, the program ends with the request that failed."""
+        events, failure = timeline.events, timeline.failure
+        peak = int((timeline.live + timeline.pending).max(initial=0))
+        if failure is not None:
+            events = events[: failure + 1].copy()
+            events["op"][-1], events["block"][-1] = Op.ALLOC, len(timeline.births)
+            peak = max(
+                peak, int(timeline.live[failure] + timeline.pending[failure]) + int(events["bytes"][-1])
+            )
+        if not 0 < peak <= MAX_PEAK_BYTES:
+            problem = f"needs {format_size(peak)} at once" if peak else "allocates nothing"
+            raise UserError(f"{name}: device {timeline.device} {problem}. A replay covers 1 B to 1 TiB.")
+        events = events[np.isin(events["op"], (Op.ALLOC, Op.FREE, Op.USE, Op.STEP))]
+        instructions = np.empty(len(events), INSTRUCTION)
+        for column in ("op", "block", "bytes"):
+            instructions[column] = events[column]
+        streams = events["stream"].astype(np.int64)
+        instructions["stream"] = np.where(streams > 0, (streams - 1) % (MAX_STREAMS - 1) + 1, 0)
+        return cls(name, instructions, peak, len(np.unique(streams[events["op"] == Op.ALLOC])))
+
+    @property
+    def allocations(self) -> int:
+        return int((self.instructions["op"] == Op.ALLOC).sum())
