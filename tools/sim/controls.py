@@ -139,7 +139,7 @@ class Hold:
 
 
 def hold(stream: Any = 0, device: int = 0) -> Hold:
-    """Keep a stream busy. It is torch's, cuda-python's or a handle; `device` says whose legacy stream 0 is."""
+    """Keep a stream busy: torch's, cuda-python's or a handle. `device` says whose stream 0 is."""
     if hasattr(stream, "cuda_stream"):
         return Hold(stream.cuda_stream, stream.device_index)
     return Hold(int(stream), device)

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import ctypes
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -41,7 +42,7 @@ def replace(op: Op, kernel: Kernel) -> None:
 
     def replacement(keys: Any, *args: Any, **kwargs: Any) -> Any:
         def original(*args: Any, **kwargs: Any) -> Any:
-            return boxed.call_boxed(keys, *_with_tensors(op, args), **kwargs)
+            return boxed.call_boxed(keys, *with_tensors(op, args), **kwargs)
 
         return kernel(original, *args, **kwargs)
 
@@ -56,7 +57,7 @@ def _tensor_positions(op: Op) -> list[int]:
     return [index for index, each in enumerate(arguments) if isinstance(each.type, torch.TensorType)]
 
 
-def _with_tensors(op: Op, args: tuple[Any, ...]) -> list[Any]:
+def with_tensors(op: Op, args: Sequence[Any]) -> list[Any]:
     """The 2 of `x * 2` arrives as a Python number, which a boxed kernel will not take back."""
     boxed = list(args)
     for index in _tensor_positions(op):
@@ -66,6 +67,18 @@ def _with_tensors(op: Op, args: tuple[Any, ...]) -> list[Any]:
             wide = torch.tensor(number, device="cpu")
             boxed[index] = wide if dtype is None else wide.to(dtype)
     return boxed
+
+
+@contextmanager
+def host_only() -> Iterator[None]:
+    """The simulator's own CPU ops, unseen by the program's autograd, autocast and modes."""
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisableAutocast(),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+    ):
+        yield
 
 
 def host_bytes(address: int, nbytes: int) -> Tensor:

@@ -60,7 +60,6 @@ def _settings(card: str, memory: int | str | None, devices: int, compute: bool) 
         "BINPOOL_SIM_MEMORY": str(capacity),
         "BINPOOL_SIM_DEVICES": str(devices),
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(devices))),
-        "TRITON_INTERPRET": "1" if compute else "0",
     }
 
 
@@ -85,7 +84,7 @@ def environment(
 def configure(
     card: str = "h100", memory: int | str | None = None, devices: int = 1, compute: bool = False
 ) -> None:
-    """Choose the machine, in a process that is on the simulator and has not used CUDA. Children inherit it."""
+    """Choose the machine for a simulated process that has not used CUDA, and for its children."""
     if native().binpool_sim_initialized():
         raise SetupError(
             "The simulator cannot be configured after CUDA was initialised, in this process or before it "

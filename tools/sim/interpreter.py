@@ -1,0 +1,47 @@
+"""Runs Triton kernels in Triton's interpreter, directly on simulated memory.
+
+TRITON_INTERPRET is not used: it acts when a kernel is defined, which may be before the mode is chosen, and
+it copies whole storages to the host and back.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cache, partialmethod
+from typing import Any
+
+import torch
+
+
+def install(rehearsal: Callable[[], AbstractContextManager[None]], has_no_values: Callable[[], bool]) -> None:
+    if importlib.util.find_spec("triton") is None:
+        return
+    from triton import knobs, language
+    from triton.runtime.autotuner import Autotuner
+    from triton.runtime.interpreter import GridExecutor, InterpretedFunction
+    from triton.runtime.jit import JITFunction
+
+    interpreted = cache(InterpretedFunction)
+    execute = GridExecutor.__call__
+
+    def launch(executor: Any, *args: Any, **kwargs: Any) -> None:
+        skipped = has_no_values()
+        with rehearsal():
+            torch._C._cuda_sleep(1)
+        if skipped:
+            return
+        with knobs.runtime.scope():
+            knobs.runtime.interpret = True
+            execute(executor, *args, **kwargs)
+
+    JITFunction.run = lambda kernel, *args, **kwargs: interpreted(kernel.fn).run(*args, **kwargs)
+    JITFunction.__call__ = lambda helper, *args, **kwargs: interpreted(helper.fn)(*args, **kwargs)
+    for name, member in list(vars(language.tensor).items()):
+        if isinstance(member, JITFunction):  # x.sum(): the compiler binds these itself
+            setattr(language.tensor, name, partialmethod(member))
+    GridExecutor.__call__ = launch
+    GridExecutor._init_args_hst = lambda _, args, kwargs: (args, kwargs)
+    GridExecutor._restore_args_dev = lambda *_: None
+    Autotuner._bench = lambda *_, **__: [1.0, 1.0, 1.0]  # there is no clock, so the first choice wins
