@@ -15,7 +15,7 @@ from .source import MAX_EVENTS, Damaged, brief
 from .stacks import Stacks
 
 MAX_BLOCK_BYTES = 1 << 48
-_MAX_SUM = 2.0**62  # keeps every running total inside int64
+_MAX_SUM = 1 << 61  # keeps every running total, and every end of a range, inside int64
 
 
 class Op(enum.IntEnum):
@@ -212,7 +212,7 @@ class Builder:
     def finish(self) -> Timeline:
         events = np.frombuffer(self._rows, EVENT)
         if events["bytes"][events["op"] != Op.OOM].sum(dtype=np.float64) > _MAX_SUM:
-            raise Damaged(f"device {self.device}: the sizes add up to more than 2^62 bytes")
+            raise Damaged(f"device {self.device}: the sizes add up to more than 2^61 bytes")
         return Timeline(self.device, events, self.start)
 
     def _add(
@@ -222,9 +222,13 @@ class Builder:
             raise Damaged(f"the size is {brief(nbytes)}, not a number of bytes from 0 to 2^48")
         if self.count == MAX_EVENTS:
             raise Damaged(f"more events than the limit of {MAX_EVENTS:,} for a device")
-        number = self._streams.setdefault(stream, len(self._streams))
         try:
-            self._rows += _pack(op, number, block, frame, min(nbytes, 2**63 - 1), address, time_us)
+            if address > _MAX_SUM:
+                raise struct.error
+            number = self._streams.setdefault(stream, len(self._streams))
+            self._rows += _pack(
+                op, number, block, frame, nbytes if nbytes < 2**63 else 2**63 - 1, address, time_us
+            )
         except struct.error:
             raise Damaged(f"the address {brief(address)} or the time {brief(time_us)} is not valid") from None
         self.count += 1

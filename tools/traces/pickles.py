@@ -42,7 +42,7 @@ _REFUSAL = "a memory snapshot is plain data, and this pickle names Python code. 
 
 class _DataOnly(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> NoReturn:
-        raise pickle.UnpicklingError(_REFUSAL)
+        raise Damaged(_REFUSAL)
 
 
 def load(data: bytes) -> Any:
@@ -54,6 +54,8 @@ def load(data: bytes) -> Any:
     gc.disable()  # millions of new containers would set off one futile collection after another
     try:
         return _DataOnly(stream).load()
+    except Damaged as error:
+        raise Damaged(f"before byte {stream.tell()}: {error}") from None
     except Exception as error:  # the unpickler documents no closed set
         reason = f"{type(error).__name__}: {brief(str(error))}"
         raise Damaged(f"before byte {stream.tell()}: the pickle is damaged ({reason})") from None
