@@ -1,0 +1,80 @@
+// Idle blocks by size. Each doubling has 32 bins, so sizes in one bin differ by at most 3.2%, and a
+// two-level bitmap finds the next bin in use.
+#pragma once
+
+#include "block.h"
+
+namespace binpool {
+
+class Bins {
+ public:
+  // Holds blocks that can grow into vacant addresses, whatever their size. They are used last, so placement
+  // does not depend on how much is mapped and a program that repeats itself stops growing.
+  static constexpr unsigned kFrontier = 1023;
+
+  static unsigned index(size_t size) {
+    size_t units = size / kAlignment;
+    int shift = 58 - __builtin_clzll(units | 32);
+    return shift * 32 + (units >> shift);
+  }
+
+  bool empty() const { return !summary_; }
+
+  void insert(Block* block, unsigned bin) {
+    block->bin = bin;
+    block->previous = nullptr;
+    block->next = heads_[bin];
+    if (block->next) block->next->previous = block;
+    heads_[bin] = block;
+    words_[bin / 64] |= uint64_t{1} << bin % 64;
+    summary_ |= 1u << bin / 64;
+  }
+
+  void remove(Block* block) {
+    if (block->next) block->next->previous = block->previous;
+    if (block->previous) {
+      block->previous->next = block->next;
+    } else if (unsigned bin = block->bin; !(heads_[bin] = block->next)) {
+      if (!(words_[bin / 64] &= ~(uint64_t{1} << bin % 64))) summary_ &= ~(1u << bin / 64);
+    }
+  }
+
+  // The smallest block that fits, the lowest among equals, looking at `probes` blocks of a bin at most.
+  Block* find(size_t size, size_t probes) const {
+    for (unsigned bin = next_in_use(index(size)); bin <= kFrontier; bin = next_in_use(bin + 1)) {
+      Block* best = nullptr;
+      size_t left = probes;
+      for (Block* block = heads_[bin]; block && left--; block = block->next) {
+        if (block->size >= size && (!best || tighter(block, best))) best = block;
+      }
+      if (best) return best;
+    }
+    return nullptr;
+  }
+
+  template <class Visit>
+  void each(Visit visit) const {
+    for (unsigned bin = next_in_use(0); bin <= kFrontier; bin = next_in_use(bin + 1)) {
+      for (Block* block = heads_[bin]; block; block = block->next) visit(block);
+    }
+  }
+
+ private:
+  static bool tighter(const Block* a, const Block* b) {
+    return a->size != b->size ? a->size < b->size : a->address < b->address;
+  }
+
+  unsigned next_in_use(unsigned bin) const {
+    if (uint64_t word = words_[bin / 64] >> bin % 64) return bin + __builtin_ctzll(word);
+    uint32_t later = summary_ & (~1u << bin / 64);
+    if (!later) return kFrontier + 1;
+    unsigned word = __builtin_ctz(later);
+    return word * 64 + __builtin_ctzll(words_[word]);
+  }
+
+  uint32_t summary_ = 0;
+  uint64_t words_[17] = {};  // the last stays empty, for a search that starts past the end
+  Block* heads_[kFrontier + 1] = {};
+};
+
+}  // namespace binpool

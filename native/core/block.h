@@ -1,0 +1,83 @@
+// A block of device addresses, and the host memory that describes blocks.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "api.h"
+
+namespace binpool {
+
+struct Lane;
+
+enum Heap : uint8_t { kSmallHeap, kLargeHeap };
+constexpr Heap kHeaps[] = {kSmallHeap, kLargeHeap};
+constexpr Heap heap_for(size_t size) { return size <= kSmallBytes ? kSmallHeap : kLargeHeap; }
+constexpr Heap other(Heap heap) { return heap == kSmallHeap ? kLargeHeap : kSmallHeap; }
+
+// One cache line.
+struct alignas(64) Block {
+  enum State : uint8_t { kLive, kPending, kIdle, kVacant };  // vacant: addresses with no memory behind them
+
+  Address address;
+  size_t size;
+  Block *before, *after;  // by address; null at the ends of a range or segment
+  Lane* lane;             // the stream that may use it at once
+  union {
+    struct {  // idle: its bin's list
+      Block *next, *previous;
+    };
+    struct {  // live or pending
+      size_t requested;
+      uint32_t waits;  // live: streams besides its own that use it; pending: those not yet done
+    };
+  };
+  uint64_t freed_at : 44;  // idle: the fence's epoch when it was last freed
+  uint64_t bin : 10;       // idle: where it is filed; else its row in the statistics
+  Heap heap : 2;
+  State state : 8;
+
+  Address end() const { return address + size; }
+};
+static_assert(sizeof(Block) == 64);
+
+class BlockPool {
+ public:
+  Block* make() {
+    if (!spare_) refill();
+    Block* block = spare_;
+    spare_ = block->next;
+    return block;
+  }
+
+  // A block with no neighbours.
+  Block* make(Address address, size_t size, Heap heap, Block::State state) {
+    Block* block = make();
+    *block = Block{};
+    block->address = address;
+    block->size = size;
+    block->heap = heap;
+    block->state = state;
+    return block;
+  }
+
+  void drop(Block* block) {
+    block->next = spare_;
+    spare_ = block;
+  }
+
+  size_t capacity() const { return slabs_.size() * kSlab; }
+
+ private:
+  static constexpr size_t kSlab = 256;
+
+  __attribute__((noinline)) void refill() {
+    slabs_.push_back(std::make_unique<Block[]>(kSlab));
+    for (size_t i = kSlab; i--;) drop(&slabs_.back()[i]);
+  }
+
+  Block* spare_ = nullptr;
+  std::vector<std::unique_ptr<Block[]>> slabs_;
+};
+
+}  // namespace binpool

@@ -1,0 +1,135 @@
+// CUB's rule: a request rounds up to a power of `bin_growth` and gets a whole cuMemAlloc block of that size.
+// Larger requests than the last bin are exact and never cached, nor is a block that would overfill the cache.
+#include <algorithm>
+#include <map>
+
+#include "policy.h"
+
+namespace binpool {
+namespace {
+
+constexpr size_t kMostEvents = 64;
+
+class CubCache final : public Policy {
+ public:
+  explicit CubCache(Books& books) : books_(books) {
+    const Options& options = books.options;
+    size_t size = 1;
+    for (uint64_t bin = 0; bin <= options.max_bin; ++bin, size *= options.bin_growth) {
+      if (bin >= options.min_bin) bin_bytes_.push_back(size);
+    }
+    cached_.resize(bin_bytes_.size() + 1);  // the last is for oversize blocks, and stays empty
+  }
+
+  Block* take(Lane& lane, size_t request) override {
+    return take_first(lane, request, [&](const Block* block) { return block->lane == &lane; });
+  }
+
+  Block* reuse(Lane& lane, size_t request) override {
+    return take_first(lane, request, [&](const Block* block) {
+      return block->lane == &lane || books_.fence.cleared(*block);
+    });
+  }
+
+  void put(Block* block) noexcept override {
+    block->state = Block::kIdle;
+    block->freed_at = books_.fence.epoch();
+    ++block->lane->blocks;
+    unsigned bin = row(block->size);
+    bool keep = bin < bin_bytes_.size() && cached_bytes_ + block->size <= books_.options.max_cached_bytes;
+    (keep ? cached_[bin] : doomed_).push_back(block);
+    if (keep) cached_bytes_ += block->size;
+    if (exiting) return;
+    try {
+      Gpu::Quiet quiet(books_.gpu);
+      if (!quiet) return;
+      Gpu::Scope scope(books_.gpu);
+      if (!doomed_.empty()) {
+        if (Drained drained(books_); drained) release_all(doomed_, drained);
+      } else {
+        // As in CUB, the event is recorded now, so that it has finished by the time another stream asks.
+        books_.fence.poll();
+        books_.fence.mark(kMostEvents);
+      }
+    } catch (const Failure&) {
+      // Doomed blocks stay in their list for the next try.
+    }
+  }
+
+  bool others_have_idle(const Lane&, size_t request) const override { return !cached_[row(request)].empty(); }
+
+  Block* grow(Lane& lane, size_t request, bool sparing) override {
+    if (!sparing) return nullptr;  // CUB leaves no headroom, so there is no second chance
+    size_t size = block_bytes(request);
+    Block* block = books_.take_segment(size, heap_for(size), lane);
+    return block ? all_[block->address] = block : nullptr;
+  }
+
+  Block* reclaim(Lane& lane, size_t request, const Drained& drained) override {
+    trim(drained);
+    return grow(lane, request, true);
+  }
+
+  size_t available() const override {
+    size_t room = books_.room(false, cached_bytes_) / kGranularity * kGranularity;
+    auto fitting = std::upper_bound(bin_bytes_.begin(), bin_bytes_.end(), room);
+    return fitting == bin_bytes_.end() ? room : fitting == bin_bytes_.begin() ? 0 : fitting[-1];
+  }
+
+  void trim(const Drained& drained) override {
+    release_all(doomed_, drained);
+    for (std::deque<Block*>& bin : cached_) release_all(bin, drained);
+  }
+
+  unsigned row(size_t size) const override {
+    return std::lower_bound(bin_bytes_.begin(), bin_bytes_.end(), size) - bin_bytes_.begin();
+  }
+
+  size_t row_bytes(unsigned row) const override { return row < bin_bytes_.size() ? bin_bytes_[row] : 0; }
+  const char* backing() const override { return "malloc"; }
+  Extent extent(const Block& block) const override { return {block.address, block.size, 0}; }
+
+  void each_chain(const std::function<void(const Block*)>& visit) const override {
+    for (const auto& [address, block] : all_) visit(block);
+  }
+
+ private:
+  size_t block_bytes(size_t request) const { return std::max(request, row_bytes(row(request))); }
+
+  template <class Suits>
+  Block* take_first(Lane& lane, size_t request, Suits suits) {
+    std::deque<Block*>& bin = cached_[row(request)];
+    auto found = std::find_if(bin.begin(), bin.end(), suits);
+    if (found == bin.end()) return nullptr;
+    Block* block = *found;
+    bin.erase(found);
+    cached_bytes_ -= block->size;
+    --block->lane->blocks;
+    block->lane = &lane;
+    return block;
+  }
+
+  void release_all(std::deque<Block*>& blocks, const Drained&) {
+    for (; !blocks.empty(); blocks.pop_front()) {
+      Block* block = blocks.front();
+      books_.release_segment(block->address, block->size, block->heap, block->lane->handle);
+      if (&blocks != &doomed_) cached_bytes_ -= block->size;
+      --block->lane->blocks;
+      all_.erase(block->address);
+      books_.blocks.drop(block);
+    }
+  }
+
+  Books& books_;
+  std::vector<size_t> bin_bytes_;
+  std::vector<std::deque<Block*>> cached_;  // by bin, oldest first
+  std::deque<Block*> doomed_;               // to be freed as soon as that is allowed
+  size_t cached_bytes_ = 0;
+  std::map<Address, Block*> all_;
+};
+
+}  // namespace
+
+std::unique_ptr<Policy> make_cub_cache(Books& books) { return std::make_unique<CubCache>(books); }
+
+}  // namespace binpool

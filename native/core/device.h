@@ -1,0 +1,80 @@
+// One device's allocator: the lock, the live blocks, and the order in which a request tries its options.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "lock.h"
+#include "pending.h"
+#include "policy.h"
+#include "table.h"
+
+namespace binpool {
+
+class DeviceAllocator final : public Core {
+ public:
+  DeviceAllocator(int device, const Options& options);
+
+  // device.cpp
+  Address allocate(size_t size, Stream stream, Status& status) noexcept override;
+  size_t free(Address address) noexcept override;
+  bool record_stream(Address address, Stream stream) noexcept override;
+  void trim(Status& status) noexcept override;
+  size_t available(Status& status) noexcept override;
+  void set_limit(size_t bytes) noexcept override;
+  size_t limit() noexcept override;
+  void add_peer(int device, Status& status) noexcept override;
+  void begin_capture() noexcept override { books_.gpu.begin_capture(); }
+  void end_capture() noexcept override { books_.gpu.end_capture(); }
+  bool extent(Address address, Extent& extent) noexcept override;
+  int export_page(Address page, Status& status) noexcept override;
+  // Frees every live block and trims. Only if `status` stays kOk may the allocator be deleted.
+  void close(Status& status) noexcept;
+
+  // inspect.cpp
+  void note_guest(const Event& event) noexcept override;
+  void observe(Observer* observer) noexcept override;
+  void visit(Visitor& visitor) noexcept override;
+  void stats(Stats& stats) noexcept override;
+  void reset_peaks() noexcept override;
+  void reset_totals() noexcept override;
+  // The peak of live bytes since the last call, and the live bytes now.
+  std::pair<int64_t, int64_t> restart_recent_peak();
+  // The statistics as JSON. `detailed` adds the bins, which walks every block, and the last shortage.
+  std::string describe(bool detailed);
+
+  // shortage.cpp
+  void give_up(size_t size, Stream stream, Shortage& shortage) noexcept override;
+
+  // verify.cpp: recounts everything, and returns the first broken invariant or nothing.
+  std::string verify();
+  size_t host_records();
+
+ private:
+  using Guard = std::lock_guard<Lock>;
+
+  // Does nothing in a forked child, and turns what `work` throws into `status`.
+  template <class Work>
+  void guarded(Status& status, Work work) noexcept;
+
+  Block* miss(Lane& lane, size_t size, Stream stream);
+  Block* search(Lane& lane, size_t size, Stream stream);
+  void open();
+  void release(Block* block);
+  void retire(Block* block);
+  void poll_pending();
+  void release_done();
+  void finish_pending(const Drained&);
+  void each_span(const std::function<void(const Span&)>& visit) const;
+
+  Lock lock_;
+  std::unique_ptr<Policy> policy_;  // null until the first request
+  Table live_;
+  Books books_;
+  Pending pending_;
+  std::vector<Block*> done_;
+  size_t total_ = 0;
+  std::optional<Shortage> last_shortage_;
+};
+
+}  // namespace binpool

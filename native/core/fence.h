@@ -1,0 +1,62 @@
+// Says when an idle block may change stream.
+//
+// Nobody tells the allocator every stream that touches a block, so only a context event recorded after
+// the free proves it unused. Frees are stamped with an epoch, and each event closes one.
+#pragma once
+
+#include <deque>
+
+#include "ledger.h"
+
+namespace binpool {
+
+class Fence {
+ public:
+  Fence(Gpu& gpu, Counts& counts, bool enabled) : gpu_(gpu), counts_(counts), enabled_(enabled) {}
+
+  uint64_t epoch() const { return epoch_; }
+  bool cleared(const Block& block) const { return enabled_ && block.freed_at <= cleared_; }
+  bool has_events() const { return enabled_ && driver.cuCtxRecordEvent; }
+
+  // These need a Gpu::Scope and a Gpu::Quiet.
+
+  // Takes in the events that have finished. Returns whether any had.
+  bool poll() {
+    uint64_t before = cleared_;
+    while (!marks_.empty() && (++counts_.event_calls, Gpu::finished(marks_.front().event))) retire();
+    return cleared_ != before;
+  }
+
+  // Closes the epoch, unless `most` events are under way already.
+  void mark(size_t most) {
+    if (!has_events() || marks_.size() >= most) return;
+    ++counts_.event_calls;
+    marks_.push_back({gpu_.record_context(), epoch_});
+    ++epoch_;
+  }
+
+  void synchronized() {
+    while (!marks_.empty()) retire();
+    cleared_ = epoch_++;
+  }
+
+ private:
+  struct Mark {
+    cu::Event event;
+    uint64_t epoch;
+  };
+
+  void retire() {
+    cleared_ = marks_.front().epoch;
+    gpu_.recycle(marks_.front().event);
+    marks_.pop_front();
+  }
+
+  Gpu& gpu_;
+  Counts& counts_;
+  bool enabled_;
+  uint64_t epoch_ = 1, cleared_ = 0;  // fresh memory has epoch 0
+  std::deque<Mark> marks_;
+};
+
+}  // namespace binpool

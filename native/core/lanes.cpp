@@ -1,0 +1,43 @@
+#include "lanes.h"
+
+namespace binpool {
+namespace {
+
+// A permanent stream's key is its handle, which has neither bit.
+constexpr uint64_t kById = uint64_t{1} << 63, kInCapture = uint64_t{1} << 62;
+
+}  // namespace
+
+uint64_t Lanes::identify(void* handle) {
+  if (is_default(handle)) return 0;
+  uint64_t address = reinterpret_cast<uintptr_t>(handle);
+  if (lanes_.count(address)) return address;  // a permanent stream, passed by someone who did not know
+  Gpu::Scope scope(gpu_);
+  int capture = 0;
+  CU_CHECK(cuStreamIsCapturing, handle, &capture);
+  if (capture) return address | kInCapture;  // asking for the id would invalidate the capture
+  unsigned long long id;
+  CU_CHECK(cuStreamGetId, handle, &id);
+  return id | kById;
+}
+
+Lane& Lanes::find(uint64_t key, void* handle) {
+  auto found = lanes_.find(key);
+  if (found == lanes_.end()) {
+    if (lanes_.size() >= retire_at_) retire_unused();
+    found = lanes_.emplace(key, new Lane{key, handle, 0, {}}).first;
+  }
+  return *(last_ = found->second.get());
+}
+
+void Lanes::retire_unused() {
+  last_ = nullptr;
+  for (auto at = lanes_.begin(); at != lanes_.end();) {
+    const Lane& lane = *at->second;
+    bool unused = !lane.blocks && lane.bins[kSmallHeap].empty() && lane.bins[kLargeHeap].empty();
+    at = unused ? lanes_.erase(at) : std::next(at);
+  }
+  retire_at_ = 2 * lanes_.size() + 8;
+}
+
+}  // namespace binpool

@@ -1,0 +1,85 @@
+#include "pending.h"
+
+#include <algorithm>
+
+namespace binpool {
+namespace {
+
+// Calls `work` on each queue whose device has no capture open, and drops the queues that it empties.
+template <class Waiting, class Work>
+void each_quiet(Waiting& waiting, Work work) {
+  for (auto at = waiting.begin(); at != waiting.end();) {
+    Gpu& gpu = Gpu::at(at->first.device);
+    if (Gpu::Quiet quiet(gpu); quiet) {
+      Gpu::Scope scope(gpu);
+      work(at->first, at->second);
+    }
+    at = at->second.empty() ? waiting.erase(at) : std::next(at);
+  }
+}
+
+}  // namespace
+
+void Pending::add_use(Block& block, Stream stream) {
+  bool lasting = stream.permanent || is_default(stream.handle);
+  Source source{stream.device, lasting ? stream.handle : nullptr, !lasting};
+  std::vector<Source>& sources = uses_[&block];
+  if (std::find(sources.begin(), sources.end(), source) == sources.end()) sources.push_back(source);
+  block.waits = sources.size();
+}
+
+void Pending::start(Block& block) {
+  block.state = Block::kPending;
+  auto uses = uses_.extract(&block);
+  for (const Source& source : uses.mapped()) {
+    bool recordable = !source.whole_device || context_events_;
+    (recordable ? unrecorded_ : until_synchronized_)[source].push_back({&block, nullptr});
+  }
+}
+
+void Pending::poll(std::vector<Block*>& done) {
+  each_quiet(queues_, [&](const Source& source, auto& waits) { query(source, waits, done); });
+  each_quiet(unrecorded_, [&](const Source& source, auto& waits) { record(source, waits); });
+}
+
+void Pending::record(const Source& source, std::deque<Wait>& waits) {
+  if (!source.whole_device && is_capturing(source.stream)) return;  // a capture that nobody announced
+  Gpu& gpu = Gpu::at(source.device);
+  for (; !waits.empty(); waits.pop_front()) {
+    ++counts_.event_calls;
+    cu::Event event = source.whole_device ? gpu.record_context() : gpu.record_on(source.stream);
+    queues_[source].push_back({waits.front().block, event});
+  }
+}
+
+void Pending::query(const Source& source, std::deque<Wait>& waits, std::vector<Block*>& done) {
+  for (; !waits.empty(); waits.pop_front()) {
+    auto [block, event] = waits.front();
+    ++counts_.event_calls;
+    if (!Gpu::finished(event)) return;
+    Gpu::at(source.device).recycle(event);
+    if (--block->waits == 0) done.push_back(block);
+  }
+}
+
+std::vector<int> Pending::devices() const {
+  std::vector<int> devices;
+  for (const Waiting* waiting : {&unrecorded_, &queues_, &until_synchronized_}) {
+    for (const auto& [source, waits] : *waiting) devices.push_back(source.device);
+  }
+  return devices;
+}
+
+void Pending::finish_all(std::vector<Block*>& done) {
+  for (Waiting* waiting : {&unrecorded_, &queues_, &until_synchronized_}) {
+    for (const auto& [source, waits] : *waiting) {
+      for (auto [block, event] : waits) {
+        if (event) Gpu::at(source.device).recycle(event);
+        if (--block->waits == 0) done.push_back(block);
+      }
+    }
+    waiting->clear();
+  }
+}
+
+}  // namespace binpool

@@ -1,0 +1,99 @@
+// A policy decides where blocks go and what is held. `Books` is the state it shares with the device's
+// allocator, whose lock covers everything here.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <set>
+
+#include "fence.h"
+
+namespace binpool {
+
+constexpr size_t kGranularity = 2 << 20;  // what cuMemAlloc really takes from the card
+
+struct Books {
+  Books(int device, const Options& options)
+      : options(options),
+        gpu(Gpu::at(device)),
+        ledger(device),
+        lanes(gpu),
+        fence(gpu, ledger.stats.counts, options.cross_stream_reuse),
+        limit(options.limit) {}
+
+  const Options options;
+  Gpu& gpu;
+  Ledger ledger;
+  BlockPool blocks;
+  Lanes lanes;
+  Fence fence;
+  std::set<int> peers;
+  size_t limit;
+
+  size_t held() const { return ledger.stats.all.held_bytes.now; }
+  size_t under_limit() const { return less(limit, held()); }
+  void count_call() { ++ledger.stats.counts.driver_calls; }
+
+  // The bytes that may still be taken from the driver, once `returned` have gone back to it. `sparing` leaves
+  // a little for those who allocate outside torch (cuBLAS, NCCL, kernel loading): we never flush the cache,
+  // so we would otherwise keep the card full for good.
+  size_t room(bool sparing, size_t returned = 0) const;
+
+  // A cuMemAlloc segment as one idle block of `lane` that is filed nowhere, or null if it does not fit.
+  Block* take_segment(size_t size, Heap heap, Lane& lane);
+  // Needs a `Drained`. The caller still owns the blocks that describe the segment.
+  void release_segment(Address address, size_t size, Heap heap, void* stream);
+};
+
+// True if the device, its peers and `also` had no capture open and have finished all their work. No capture
+// begins on them while it lasts. Memory may be unmapped or freed only under one.
+class Drained {
+ public:
+  explicit Drained(Books& books, const std::vector<int>& also = {});
+  explicit operator bool() const { return drained_; }
+
+ private:
+  std::deque<Gpu::Quiet> quiet_;
+  bool drained_ = false;
+};
+
+// Each method that finds a block returns it filed nowhere, with its address, size, heap and lane set, or
+// null. All but `take`, `put`, `reuse` and `borrow` are called inside a Gpu::Scope.
+class Policy {
+ public:
+  virtual ~Policy() = default;
+
+  // The fast path: one of the lane's own idle blocks, and back.
+  virtual Block* take(Lane& lane, size_t request) = 0;
+  virtual void put(Block* block) noexcept = 0;
+
+  // The slow path, in the order it is tried.
+  virtual Block* reuse(Lane& lane, size_t request) = 0;  // any idle memory that the fence allows
+  virtual bool others_have_idle(const Lane& lane, size_t request) const = 0;
+  virtual Block* grow(Lane& lane, size_t request, bool sparing) = 0;
+  virtual Block* reclaim(Lane& lane, size_t request, const Drained&) = 0;  // at the cost of idle memory
+  virtual Block* borrow(Lane&, size_t) { return nullptr; }                 // from the wrong heap
+
+  virtual size_t available() const = 0;  // the size of a request that the steps above would meet
+  virtual void trim(const Drained&) = 0;
+  virtual void add_peer(int) {}
+
+  virtual unsigned row(size_t size) const = 0;       // of the statistics
+  virtual size_t row_bytes(unsigned row) const = 0;  // its largest size; 0 for "larger than any bin"
+  virtual const char* backing() const = 0;
+  virtual size_t page_size() const { return 0; }
+  virtual Extent extent(const Block& block) const = 0;
+  virtual int export_page(Address page);
+
+  // The first block of every address range or segment.
+  virtual void each_chain(const std::function<void(const Block*)>& visit) const = 0;
+  // The bytes held that are in no block.
+  virtual size_t spare_bytes() const { return 0; }
+};
+
+std::unique_ptr<Policy> make_paged_arena(Books& books);
+std::unique_ptr<Policy> make_segment_arena(Books& books);
+std::unique_ptr<Policy> make_cub_cache(Books& books);
+
+}  // namespace binpool
