@@ -91,11 +91,17 @@ def compiler() -> list[str]:
     )
 
 
-def build_library(name: str, sources: Sequence[Path], flags: Sequence[str], link: Sequence[str] = ()) -> Path:
+def build_library(
+    name: str,
+    sources: Sequence[Path],
+    flags: Sequence[str],
+    link: Sequence[str] = (),
+    also: Sequence[Path] = (),
+) -> Path:
     """Return the shared library `name` built from `sources`, compiling it if the cache lacks it.
 
-    The key covers the torch build, the flags that are not paths, and the sources with every header beside
-    them and in the core. Processes that start together compile once. `BINPOOL_CXXFLAGS` adds flags.
+    The key covers the torch build, the flags that are not paths, the sources with the headers beside
+    them and the core's, and the files in `also`. Processes that start together compile once. `BINPOOL_CXXFLAGS` adds flags.
     """
     flags = ["-std=c++20", "-O2", "-fPIC", "-Wall", "-Wextra", *flags]
     flags += shlex.split(os.environ.get("BINPOOL_CXXFLAGS", ""))
@@ -105,8 +111,8 @@ def build_library(name: str, sources: Sequence[Path], flags: Sequence[str], link
     folders = {source.parent for source in sources}
     headers = {header for folder in folders for header in folder.glob("*.h")}
     if any(b'"../core/' in path.read_bytes() for path in (*sources, *headers)):
-        headers.update((NATIVE / "core").glob("*.h"))
-    for path in sorted({*sources, *headers}):
+        headers.update(NATIVE / "core" / header for header in ("api.h", "format.h"))
+    for path in sorted({*sources, *headers, *also}):
         digest.update(path.read_bytes())
     library = cache_dir() / "lib" / f"torch-{torch.version}-{digest.hexdigest()[:16]}" / name
     if library.exists():
@@ -123,6 +129,19 @@ def build_library(name: str, sources: Sequence[Path], flags: Sequence[str], link
             "Set BINPOOL_CACHE_DIR to a folder you can write."
         ) from error
     return library
+
+
+def build_against_torch(name: str, sources: Sequence[Path], flags: Sequence[str] = ()) -> Path:
+    """Like `build_library`, for code that calls torch's C++ libraries. Import torch before loading it."""
+    torch = torch_build()
+    includes = [f"-isystem{torch.root / 'include'}", *torch.cuda_include_flags()]
+    runtime = f"libcudart.so.{torch.cuda_major}"
+    folders = [torch.root / "lib", *torch.nvidia_folders("lib")]
+    link = [*(f"-L{folder}" for folder in folders), "-lc10", "-lc10_cuda", "-ltorch_cpu", "-ltorch_cuda"]
+    link += [f"-l:{runtime}"] if any((folder / runtime).exists() for folder in folders) else []
+    # torch's headers take seconds to parse, so all the sources go through the compiler as one.
+    together = [f"-include{source}" for source in sources[:-1]]
+    return build_library(name, sources[-1:], [*includes, *together, *flags], link, also=sources)
 
 
 def _compile(

@@ -1,0 +1,200 @@
+// Requests and frees, from torch to the core.
+#include <c10/core/impl/GPUTrace.h>
+#include <c10/cuda/CUDAFunctions.h>
+
+#include "adapter.h"
+#include "caps.h"
+#include "history.h"
+#include "listener.h"
+
+namespace binpool {
+namespace {
+
+thread_local int last_device = 0;  // where this thread's last free was found
+
+// torch numbers its own streams 0 or odd; an external stream's number is its handle.
+Stream describe(c10::cuda::CUDAStream stream) {
+  return {stream.stream(), stream.device_index(), stream.id() == 0 || (stream.id() & 1)};
+}
+
+Stream current_stream() {
+  c10::DeviceIndex device = 0;
+  C10_CUDA_CHECK(c10::cuda::GetDevice(&device));
+  return describe(c10::cuda::getCurrentCUDAStream(device));
+}
+
+bool tools_watch() { return c10::impl::GPUTrace::haveState || c10::memoryProfilingEnabled(); }
+
+// Tells the profiler and the stream sanitizer. `change` is negative for a free.
+__attribute__((noinline)) void tell_tools(void* pointer, int64_t change, int device) {
+  Stats stats;
+  core_of(device).stats(stats);
+  c10::reportMemoryUsageToProfiler(pointer, change, stats.all.live_bytes.now, stats.all.held_bytes.now,
+                                   c10::Device(c10::kCUDA, device));
+  if (const auto* interpreter = c10::impl::GPUTrace::get_trace()) {
+    auto address = reinterpret_cast<uintptr_t>(pointer);
+    change > 0 ? (*interpreter)->trace_gpu_memory_allocation(c10::kCUDA, address)
+               : (*interpreter)->trace_gpu_memory_deallocation(c10::kCUDA, address);
+  }
+}
+
+// Returns the size that was asked for, or 0 if no core owns `pointer`.
+size_t free_in_core(void* pointer) {
+  int& device = last_device;
+  auto free_on = [&](int candidate) {
+    Core* core = existing_core(candidate);
+    return core ? core->free(reinterpret_cast<Address>(pointer)) : 0;
+  };
+  size_t size = free_on(device);
+  for (int candidate = 0, tried = device; !size && candidate < state().device_count; ++candidate) {
+    if (candidate != tried && (size = free_on(candidate))) device = candidate;
+  }
+  if (size && tools_watch()) tell_tools(pointer, -int64_t(round_up(size, kAlignment)), device);
+  return size;
+}
+
+void run_free_memory_callbacks() {
+  auto* registry = c10::FreeCudaMemoryCallbacksRegistry();
+  for (const std::string& name : registry->Keys()) registry->Create(name)->Execute();
+}
+
+}  // namespace
+
+// The fast path.
+
+c10::DataPtr Adapter::allocate(size_t size) {
+  Stream stream = current_stream();
+  return own(serve(size, stream), stream.device);
+}
+
+inline c10::DataPtr Adapter::own(void* pointer, Device device) {
+  return {pointer, pointer, deleter, c10::Device(c10::kCUDA, device)};
+}
+
+inline void* Adapter::serve(size_t size, Stream stream) {
+  if (size == 0) return nullptr;
+  return detours.load(std::memory_order_relaxed) ? serve_with_detours(size, stream)
+                                                 : serve_from_core(size, stream);
+}
+
+inline void* Adapter::serve_from_core(size_t size, Stream stream) {
+  Status status;
+  auto* pointer = reinterpret_cast<void*>(core_of(stream.device).allocate(size, stream, status));
+  if (!pointer) return serve_after_refusal(size, stream, status);
+  if (tools_watch()) tell_tools(pointer, round_up(size, kAlignment), stream.device);
+  return pointer;
+}
+
+void Adapter::raw_delete(void* pointer) {
+  if (!pointer) return;
+  if (!detours.load(std::memory_order_relaxed)) {
+    if (!free_in_core(pointer)) release_foreign(pointer);
+    return;
+  }
+  History::Stack stack(History::Level::ALL);
+  if (size_t size = free_in_core(pointer)) {
+    Caps::of_thread().refund(size);
+  } else {
+    release_foreign(pointer);
+  }
+}
+
+void Adapter::deleter(void* pointer) noexcept {
+  try {
+    adapter->raw_delete(pointer);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "binpool: could not free %p: %s\n", pointer, error.what());
+  }
+}
+
+// The other ways in.
+
+void* Adapter::raw_alloc(size_t size) { return serve(size, current_stream()); }
+
+void* Adapter::raw_alloc_with_stream(size_t size, cudaStream_t handle) {
+  Stream current = current_stream();
+  return serve(size, current.handle == handle ? current : Stream{handle, current.device, false});
+}
+
+void Adapter::recordStream(const c10::DataPtr& data, c10::cuda::CUDAStream stream) {
+  if (!data.get() || data.get_deleter() != deleter) return;
+  void* pointer = data.get_context();
+  Core* core = existing_core(data.device().index());
+  if (core && core->record_stream(reinterpret_cast<Address>(pointer), describe(stream))) return;
+  if (std::lock_guard lock(mutex_); uncached_.count(pointer)) return;
+  c10::DataPtr guest(pointer, nullptr, pool_deleter_, data.device());
+  original_.recordStream(guest, stream);  // with no context, `guest` owns nothing
+}
+
+__attribute__((noinline)) void* Adapter::serve_with_detours(size_t size, Stream stream) {
+  Caps& caps = Caps::of_thread();
+  caps.admit(size);
+  if (!caching_) return serve_uncached(size, stream);
+  if (listening()) ask_listeners_for_sites();
+  History::Stack stack(History::Level::STATE);
+  void* pointer = routed(stream) ? serve_from_pool(size, stream) : serve_from_core(size, stream);
+  caps.charge(size);
+  return pointer;
+}
+
+// With caching off, as for compute-sanitizer, torch's allocator calls the driver for each tensor.
+void* Adapter::serve_uncached(size_t size, Stream stream) {
+  void* pointer = original_.raw_alloc_with_stream(size, static_cast<cudaStream_t>(stream.handle));
+  std::lock_guard lock(mutex_);
+  uncached_[pointer] = original_.raw_deleter();
+  return pointer;
+}
+
+__attribute__((noinline)) void Adapter::release_foreign(void* pointer) {
+  std::unique_lock lock(mutex_);
+  auto uncached = uncached_.extract(pointer);
+  lock.unlock();
+  (uncached ? uncached.mapped() : pool_deleter_)(pointer);
+}
+
+// Out of memory.
+
+__attribute__((noinline)) void* Adapter::serve_after_refusal(size_t size, Stream stream, Status& status) {
+  if (status.code != Status::kOutOfMemory) raise_unless_ok(status);
+  if (size <= kMaxRequest) {
+    run_free_memory_callbacks();
+    trim_original();
+    status.code = Status::kOk;
+    if (auto* pointer = reinterpret_cast<void*>(core_of(stream.device).allocate(size, stream, status))) {
+      if (tools_watch()) tell_tools(pointer, round_up(size, kAlignment), stream.device);
+      return pointer;
+    }
+    if (status.code != Status::kOutOfMemory) raise_unless_ok(status);
+    if (void* pointer = pools_lend_ ? try_original(size, stream) : nullptr) return pointer;
+  }
+  raise_out_of_memory(size, stream);
+}
+
+void Adapter::raise_out_of_memory(size_t size, Stream stream) {
+  Shortage shortage;
+  core_of(stream.device).give_up(size, stream, shortage);
+  std::string message = shortage.message;
+  for (const Span& block : std::span(shortage.largest, shortage.largest_count)) {
+    std::string line = history().source_line(block.address);
+    if (!line.empty()) message += "\n  " + format_size(block.size) + " from " + line;
+  }
+  if (shortage.largest_count && !isHistoryEnabled()) {
+    message += " torch.cuda.memory._record_memory_history() adds their source lines.";
+  }
+  c10::reportOutOfMemoryToProfiler(size, shortage.live, shortage.live + shortage.idle + shortage.pending,
+                                   c10::Device(c10::kCUDA, stream.device));
+  std::unique_lock lock(mutex_);
+  auto observers = observers_;
+  lock.unlock();
+  for (const auto& observer : observers) {
+    observer(stream.device, size, std::min(shortage.total, shortage.limit), shortage.free);
+  }
+  C10_THROW_ERROR(OutOfMemoryError, message);
+}
+
+void Adapter::attachOutOfMemoryObserver(torch_alloc::OutOfMemoryObserver observer) {
+  std::lock_guard lock(mutex_);
+  observers_.push_back(std::move(observer));
+}
+
+}  // namespace binpool
