@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..startup.sitecustomize import after_import
 from . import cudnn_reference, dry, interpreter, randomness
 from .dispatch import Kernel, NotSimulatedError, Op, host_only, on_host, op_named, replace, with_tensors
 from .machine import native
@@ -30,6 +31,7 @@ _UNTOUCHED = (
 # Their CUDA kernels read values back, so they cannot be rehearsed.
 _UNREHEARSED = (
     "bincount",
+    "nms",
     "repeat_interleave",
     "equal",
     "_ctc_loss",
@@ -217,29 +219,29 @@ def _functional(op: Op) -> Op:
     return getattr(op.overloadpacket, op._overloadname.removesuffix("out").rstrip("_") or "default")
 
 
-def ops_with_kernels() -> Iterator[Op]:
-    """Every op that launches CUDA kernels itself, and has a CPU kernel or may have a reference."""
+def ops_with_kernels(namespace: str) -> Iterator[Op]:
+    """Every op that launches CUDA kernels itself."""
     has = torch._C._dispatch_has_kernel_for_dispatch_key
     for name in torch._C._dispatch_get_all_op_names():
-        namespace, _, rest = name.partition("::")
-        if namespace == "aten":
-            wanted = rest == "copy_" or (has(name, "CUDA") and not rest.startswith(_UNTOUCHED))
-        else:
-            wanted = namespace == "torchvision" and has(name, "CUDA") and has(name, "CPU")
-        if wanted and not (op := op_named(name)).is_view:
+        space, _, rest = name.partition("::")
+        launches = name == "aten::copy_" or (has(name, "CUDA") and not rest.startswith(_UNTOUCHED))
+        if space == namespace and launches and not (op := op_named(name)).is_view:
             yield op
 
 
 def is_rehearsable(op: Op) -> bool:
     name = op.name().partition("::")[2]
-    return (
-        name not in dry.UPPER_BOUNDS and not name.startswith((*_UNREHEARSED, "nms"))
-    ) or "backward" in name
+    return "backward" in name or not (name in dry.UPPER_BOUNDS or name.startswith(_UNREHEARSED))
+
+
+def _cover(namespace: str) -> None:
+    for op in ops_with_kernels(namespace):
+        replace(op, partial(rehearsed if is_rehearsable(op) else unrehearsed, op))
 
 
 def install() -> None:
-    for op in ops_with_kernels():
-        replace(op, partial(rehearsed if is_rehearsable(op) else unrehearsed, op))
+    _cover("aten")
+    after_import("torchvision", partial(_cover, "torchvision"))
+    after_import("triton", lambda: interpreter.install(rehearsal, lambda: _thread.rehearsing or capturing()))
     cudnn_reference.install()
-    interpreter.install(rehearsal, lambda: _thread.rehearsing or capturing())
     torch.cuda._sleep = rehearsal()(torch.cuda._sleep)

@@ -6,7 +6,6 @@ it copies whole storages to the host and back.
 
 from __future__ import annotations
 
-import importlib.util
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache, partialmethod
@@ -16,8 +15,6 @@ import torch
 
 
 def install(rehearsal: Callable[[], AbstractContextManager[None]], has_no_values: Callable[[], bool]) -> None:
-    if importlib.util.find_spec("triton") is None:
-        return
     from triton import knobs, language
     from triton.runtime.autotuner import Autotuner
     from triton.runtime.interpreter import GridExecutor, InterpretedFunction

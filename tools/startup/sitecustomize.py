@@ -10,17 +10,19 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
 from types import ModuleType
 
 
-class _AfterTorch:
-    """An import hook that finds nothing itself, but extends torch's loader."""
+class _Watcher:
+    """An import hook that finds nothing itself, but extends one module's loader."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self.name, self.action = name, action
         self.searching = False
 
-    def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
-        if name != "torch" or self.searching:
+    def find_spec(self, name: str, *_: object, **__: object) -> importlib.machinery.ModuleSpec | None:
+        if name != self.name or self.searching:
             return None
         self.searching = True
         try:
@@ -31,14 +33,22 @@ class _AfterTorch:
             return spec
         execute = spec.loader.exec_module
 
-        def execute_and_prepare(module: ModuleType) -> None:
+        def execute_and_act(module: ModuleType) -> None:
             execute(module)
-            if self in sys.meta_path:
+            if module.__name__ == self.name and self in sys.meta_path:
                 sys.meta_path.remove(self)
-                _prepare()
+                self.action()
 
-        spec.loader.exec_module = execute_and_prepare  # type: ignore[method-assign]
+        spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
         return spec
+
+
+def after_import(name: str, action: Callable[[], None]) -> None:
+    """Call `action` once the module has been imported, which may be now or never."""
+    if name in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, _Watcher(name, action))
 
 
 def _prepare() -> None:
@@ -60,5 +70,5 @@ def _run_hidden_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _AfterTorch())
+    after_import("torch", _prepare)
     _run_hidden_sitecustomize()

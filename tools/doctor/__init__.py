@@ -1,0 +1,1 @@
+"""`binpool doctor`: checks of the installation, and of what the simulator assumes about a GPU."""
