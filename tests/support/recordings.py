@@ -76,3 +76,29 @@ def run_command(capsys, *arguments):
         patch.setattr(sys, "argv", ["binpool", *map(str, arguments)])
         cli.main()
     return ended.value.code, *capsys.readouterr()
+
+
+def failed_job(path, request=300 * MIB, free=10 * MIB):
+    """A snapshot of 8 segments of 128 MiB, each pinned by 32 MiB, in which the last request failed."""
+    segments, history = [], []
+    for index in range(8):
+        address, line = (index + 1) << 32, 20 if index < 6 else 30
+        stack = frames(
+            ("", 0, "at::native::empty_cuda"),
+            ("/env/site-packages/torch/nn/modules/linear.py", 125, "forward"),
+            ("/home/me/model.py", line, "forward"),
+            ("/home/me/train.py", 9, "<module>"),
+        )
+        history += [
+            entry("segment_alloc", address, 128 * MIB),
+            entry("alloc", address, 128 * MIB, frames=frames(("/home/me/train.py", 5, "load"))),
+            *freed(address, 128 * MIB),
+            entry("alloc", address, 32 * MIB, frames=stack),
+            entry("alloc", address + 32 * MIB, 96 * MIB, frames=frames(("/home/me/model.py", 40, "scratch"))),
+        ]
+        segments.append(segment(address, (32 * MIB, "active_allocated", stack), (96 * MIB, "inactive")))
+    for each in segments:
+        history += freed(each["address"] + 32 * MIB, 96 * MIB)
+    where = frames(("/home/me/model.py", 77, "attend"))
+    history.append({"action": "oom", "size": request, "stream": 0, "device_free": free, "frames": where})
+    return write_snapshot(path, segments, history)

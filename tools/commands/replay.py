@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from ..replay import Outcome, Program
     from ..traces import Capture, Timeline
 
+_SMALLEST_CARD, _LARGEST_CARD = 2 << 20, 4 << 40
+
 AllocatorOption = Annotated[
     list[str] | None,
     typer.Option(
@@ -58,7 +60,8 @@ def command(
     capture = read_with_progress(file)
     timeline = chosen_timeline(capture, device)
     program = Program.of(capture.name, timeline)
-    card = card or room_bytes(timeline)
+    if card is None and (room := room_bytes(capture, timeline)) is not None:
+        card = min(max(room, _SMALLEST_CARD), _LARGEST_CARD)
     with progress() as bar:
         task = bar.add_task("Replaying", total=len(contenders))
         with Forks() as forks:
@@ -76,7 +79,7 @@ def _card_bytes(memory: str) -> int:
         nbytes = parse_size(memory, "--memory")
     except ValueError as error:
         raise UserError(str(error)) from None
-    if not 2 << 20 <= nbytes <= 4 << 40:
+    if not _SMALLEST_CARD <= nbytes <= _LARGEST_CARD:
         raise UserError(f"--memory {memory} is not from 2 MiB to 4 TiB. Give a unit, as in 24GiB.")
     return nbytes
 
@@ -139,6 +142,8 @@ def _caveats(capture: Capture, timeline: Timeline, program: Program) -> Iterator
         yield "The recorded job gave memory back to the driver at times. Here each allocator decides when."
     if timeline.failure is not None:
         yield "The replay ends with the request that failed. The job may have needed more after it."
+    elif caught := len(timeline.where(Op.OOM)):
+        yield f"Requests that failed, but that the job went on without, are left out: {caught:,}."
     if timeline.events["stream"].max() >= MAX_STREAMS:
         yield f"The job has more than {MAX_STREAMS} streams, so some of them share one here."
     yield "A real card also holds the CUDA context and other libraries, which these sizes leave out."

@@ -6,7 +6,7 @@ from typing import Any
 
 from binpool.alloc import format_size
 
-from ..traces import Capture, Timeline
+from ..traces import Capture, Op, Timeline
 from ..traces.stacks import place
 
 # An allocator asks the driver for up to this much more than the request.
@@ -15,13 +15,14 @@ _PARTS = ("request_bytes", "live_bytes", "idle_bytes", "pending_bytes", "foreign
 
 
 def explain(capture: Capture, timeline: Timeline | None, stats: dict[str, Any]) -> dict[str, Any] | None:
-    """The error that ended a timeline, or else the last one in a device's statistics."""
+    """A device's last error. `recovered` says whether allocations followed it, where that is known."""
     recorded = stats.get("last_oom")
     found: dict[str, Any] = {**dict.fromkeys(_PARTS), "source": None, "stack": [], "message": None}
+    found["recovered"] = None if timeline is None else timeline.failure is None
     if timeline is not None:
-        if timeline.failure is None:
+        if not len(errors := timeline.where(Op.OOM)):
             return None
-        found.update(_from_events(capture, timeline, timeline.failure))
+        found.update(_from_events(capture, timeline, int(errors[-1])))
     elif not recorded:
         return None
     if recorded:  # the allocator's own account knows more than its events
@@ -31,14 +32,17 @@ def explain(capture: Capture, timeline: Timeline | None, stats: dict[str, Any]) 
     return {**found, "cause": cause, "explanation": _explanation(cause, found)}
 
 
-def room_bytes(timeline: Timeline) -> int | None:
+def room_bytes(capture: Capture, timeline: Timeline) -> int | None:
     """The most that the allocator could have held when its work failed."""
     index = timeline.failure
     if index is None or timeline.held is None:
         return None
     event = timeline.events[index]
-    free = int(event["address"])
-    return int(timeline.held[index]) + (0 if _refused_by_limit(int(event["bytes"]), free) else free)
+    held, free = int(timeline.held[index]), int(event["address"])
+    limit = capture.stats["options"].get("limit") if capture.stats else None
+    if type(limit) is int and held <= limit < held + free:
+        return limit
+    return held if _refused_by_limit(int(event["bytes"]), free) else held + free
 
 
 def _from_events(capture: Capture, timeline: Timeline, index: int) -> dict[str, Any]:
@@ -67,7 +71,7 @@ def _cause(found: dict[str, Any]) -> str:
     if _refused_by_limit(request, free):
         return "limit"
     if request <= idle + free:
-        return "fragmentation"
+        return "idle"
     return "pending" if request <= idle + free + pending else "live"
 
 
@@ -75,8 +79,8 @@ def _explanation(cause: str, found: dict[str, Any]) -> str:
     request, live, idle, pending, foreign, _ = (format_size(found[key] or 0) for key in _PARTS)
     return {
         "live": f"Live tensors already took {live}, and {request} more did not fit. "
-        "No allocator can help: hold fewer or smaller tensors.",
-        "fragmentation": f"{idle} was held but idle, in pieces that could not serve {request}. "
+        "Hold fewer or smaller tensors.",
+        "idle": f"Fragmentation: {idle} was held but idle, in pieces that could not serve {request}. "
         "The tensors themselves would have fitted.",
         "pending": f"{pending} was freed but still waiting for work on another stream. "
         f"With it, {request} would have fitted.",

@@ -50,12 +50,13 @@ def _headline(device: dict[str, Any]) -> Iterator[str]:
             last = format_size(device[f"{level}_bytes"])
             yield f"  {level}  {format_size(peak):>11} at the peak, {last} at the end"
     if device["caught_ooms"]:
-        yield f"  The program went on after {device['caught_ooms']:,} out-of-memory errors."
+        yield f"  Out-of-memory errors that the program went on after: {device['caught_ooms']:,}"
 
 
 def _failure(oom: dict[str, Any]) -> Iterator[str]:
     where = f" at {oom['source']}" if oom["source"] else ""
-    yield f"Out of memory: {format_size(oom['request_bytes'])} requested{where}"
+    title = "Out of memory, and recovered" if oom["recovered"] else "Out of memory"
+    yield f"{title}: {format_size(oom['request_bytes'])} requested{where}"
     parts = ("live", "idle", "pending", "foreign", "free")
     known = [(part, oom[f"{part}_bytes"]) for part in parts if oom[f"{part}_bytes"] is not None]
     yield "  " + ", ".join(f"{format_size(nbytes)} {part}" for part, nbytes in known)

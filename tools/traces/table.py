@@ -91,7 +91,8 @@ def _number(cell: str, column: str) -> int:
     cell = cell.strip()
     if whole := _WHOLE.fullmatch(cell):  # pandas writes 512.0 in a column with gaps
         return int(whole[1])
-    # "512.000" could be 512 or 512000. A fraction of a byte cannot be meant, so "1.024" is 1024.
-    if _GROUPED.fullmatch(cell) and not re.fullmatch(r"\d+[.,]000", cell):
+    if re.fullmatch(r"\d{1,3}[.,]000", cell):
+        raise Damaged(f"{column} is {cell!r}: {cell[:-4]} or {cell[:-4]}000? Save it without separators.")
+    if _GROUPED.fullmatch(cell):  # a fraction of a byte cannot be meant, so "1.024" is 1024
         return int(re.sub(r"\D", "", cell))
     raise Damaged(f"{column} is {brief(cell)}. Write a whole number in plain digits, such as 1048576.")

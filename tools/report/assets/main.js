@@ -23,7 +23,7 @@ function deviceSections(device, state) {
 function render(state) {
   const device = report.devices[state.device];
   const chips = [report.kind, device?.name, report.simulated && "simulated"].filter(Boolean);
-  const names = report.devices.map(({ device, oom }) => `Device ${device}${oom ? " (failed)" : ""}`);
+  const names = report.devices.map(({ device, oom }) => `Device ${device}${oom ? " (ran out)" : ""}`);
   const options = Object.entries(report.options).map(([name, value]) => `${name}=${JSON.stringify(value)}`);
   const sections = [
     el(

@@ -20,14 +20,14 @@ function failureSection(oom) {
     .filter(([, bytes]) => bytes != null);
   const more = [oom.message, ...oom.stack].filter(Boolean).join("\n");
   const section = card(
-    `Out of memory: ${size(oom.request_bytes)} requested`,
+    `Out of memory${oom.recovered ? ", and recovered" : ""}: ${size(oom.request_bytes)} requested`,
     oom.source && `at ${oom.source}`,
     el("p", el("b", `Cause: ${oom.cause}. `), oom.explanation),
     bar(parts, parts.reduce((sum, [, bytes]) => sum + bytes, 0), "div.bar.wide"),
     legend(parts.map(([colour, bytes, name]) => [colour, `${name} ${size(bytes)}`])),
     more && el("details.more", el("summary.muted", "Details"), el("pre", more)),
   );
-  section.classList.add("alarm");
+  section.classList.toggle("alarm", !oom.recovered);
   return section;
 }
 

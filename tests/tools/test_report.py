@@ -1,0 +1,124 @@
+"""`binpool report`: the summary, as data and as text."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from binpool.tools.report import summarise
+from binpool.tools.traces import read
+from support.recordings import (
+    MIB,
+    entry,
+    failed_job,
+    frames,
+    run_command,
+    segment,
+    stats_dump,
+    write_snapshot,
+    write_trace,
+)
+
+
+def device_of(path):
+    return summarise(read(path))["devices"][0]
+
+
+def test_the_peak_is_charged_to_the_programs_own_lines(tmp_path):
+    device = device_of(failed_job(tmp_path / "s"))
+    assert (device["peak_live_bytes"], device["live_bytes"]) == (1024 * MIB, 256 * MIB)
+    # The first event that reaches the peak is the last of the whole-segment blocks.
+    assert [(row["source"], row["bytes"] // MIB, row["blocks"]) for row in device["holders"]] == [
+        ("model.py:40", 672, 7),
+        ("model.py:20", 192, 6),
+        ("train.py:5", 128, 1),
+        ("model.py:30", 32, 1),
+    ]
+    assert device["holders"][1]["stack"] == [
+        "torch/nn/modules/linear.py:125 forward",
+        "model.py:20 forward",
+        "train.py:9 <module>",
+    ]
+    assert [(row["name"], row["bytes"] // MIB) for row in device["modules"]] == [
+        ("model", 896),
+        ("train", 128),
+    ]
+    assert [(row["up_to_bytes"] // MIB, row["requests"]) for row in device["sizes"]] == [(32, 8), (128, 16)]
+
+
+def test_a_backward_pass_is_charged_to_its_autograd_node(tmp_path):
+    stack = frames(("??", 0, "torch::autograd::generated::MmBackward0::apply(std::vector<at::Tensor>&&)"))
+    history = [entry("alloc", MIB, 512, frames=stack)]
+    device = device_of(write_snapshot(tmp_path / "s", [segment(MIB, (512, "active_allocated"))], history))
+    assert (device["holders"][0]["source"], device["holders"][0]["function"]) == ("(backward)", "MmBackward0")
+
+
+def test_modules_add_up_as_a_tree_and_lines_past_the_limit_are_summed(tmp_path):
+    records = [["start"]]
+    for index in range(1, 61):
+        records.append(["frame", index, 0, "net.py", index, "forward", f"Net.blocks.{index % 2}.conv"])
+        records.append(["alloc", 0, 0, index * MIB, index * 1000, 0, index])
+    device = device_of(write_trace(tmp_path / "t", records))
+    [root] = device["modules"]
+    assert (root["name"], root["bytes"]) == ("Net.blocks", 1_830_000)
+    assert [(child["name"], child["bytes"]) for child in root["children"]] == [
+        ("0.conv", 930_000),
+        ("1.conv", 900_000),
+    ]
+    assert (device["holders"][-1]["source"], device["holders"][-1]["bytes"]) == ("(10 other lines)", 55_000)
+
+
+@pytest.mark.parametrize(
+    ("request_mib", "free_mib", "cause"), [(300, 10, "idle"), (800, 10, "live"), (300, 5000, "limit")]
+)
+def test_the_cause_of_a_failure(tmp_path, request_mib, free_mib, cause):
+    oom = device_of(failed_job(tmp_path / "s", request_mib * MIB, free_mib * MIB))["oom"]
+    assert (oom["cause"], oom["source"], oom["recovered"]) == (cause, "model.py:77 attend", False)
+    assert (oom["live_bytes"], oom["idle_bytes"]) == (256 * MIB, 768 * MIB)
+
+
+def test_pending_memory_is_a_cause_and_a_caught_error_is_marked(tmp_path):
+    oom = {"action": "oom", "size": 8 * MIB, "stream": 0, "device_free": 0}
+    history = [entry("free_requested", MIB, 8 * MIB), oom, entry("alloc", 9 * MIB, 512)]
+    final = segment(MIB, (8 * MIB, "active_pending_free"), (512, "active_allocated"))
+    device = device_of(write_snapshot(tmp_path / "s", [final], history))
+    assert (device["oom"]["cause"], device["oom"]["recovered"], device["caught_ooms"]) == ("pending", True, 1)
+
+
+def test_a_dump_is_printed_with_its_bins_plans_and_failure(tmp_path, capsys):
+    oom = {"request_bytes": 5 * MIB, "live_bytes": MIB, "foreign_bytes": 70 * MIB, "cause": "foreign"}
+    dump = stats_dump(name="[red]Card\x1b[2J", bins=[{"bin_bytes": 1536, "hits": 4321}], last_oom=oom)
+    plan = {"layer": "layer1.conv", "pass_name": "forward", "plan": "engine 62", "workspace_bytes": 9 * MIB}
+    (tmp_path / "d").write_text(json.dumps({**dump, "sections": {"plans": [plan]}}))
+    status, output, _ = run_command(capsys, "report", tmp_path / "d")
+    assert status == 0 and "\x1b" not in output
+    for expected in ("[red]Card", "3.00 MiB at the peak", "1.50 KiB", "4,321", "engine 62", "9.00 MiB"):
+        assert expected in output
+    assert "Cause: foreign. 70.00 MiB of the card" in output
+
+
+def test_json_and_a_page_come_without_torch_or_cuda(tmp_path):
+    code = "import sys; sys.modules.update(torch=None, cuda=None); from binpool.tools.cli import main; main()"
+    arguments = ["report", failed_job(tmp_path / "s"), "--html", tmp_path / "page.html", "--json"]
+    output = subprocess.run(
+        [sys.executable, "-c", code, *arguments], check=True, stdout=subprocess.PIPE
+    ).stdout
+    assert json.loads(output)["devices"][0]["peak_held_bytes"] == 1024 * MIB
+    assert "model.py:77" in (tmp_path / "page.html").read_text()
+
+
+def test_bad_input_is_one_line_and_status_2_and_loses_nothing(tmp_path, capsys):
+    path = failed_job(tmp_path / "s")
+    before = path.read_bytes()
+    (tmp_path / "link").symlink_to(path)
+    (tmp_path / "cut").write_bytes(before[:500])
+    (tmp_path / "old.html").write_text("old")
+    for arguments, complaint in [
+        ([path, "--html", tmp_path / "link"], "would overwrite the input"),
+        ([path, "--html", tmp_path / "absent" / "page.html"], "cannot write"),
+        ([tmp_path / "cut", "--html", tmp_path / "old.html"], "cut short"),
+    ]:
+        status, output, errors = run_command(capsys, "report", *arguments)
+        assert (status, output, errors.count("\n")) == (2, "", 1) and complaint in errors
+    assert (path.read_bytes(), (tmp_path / "old.html").read_text()) == (before, "old")
