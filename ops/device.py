@@ -1,0 +1,43 @@
+"""What a device can run."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+from types import ModuleType
+
+import torch
+
+from . import torch_passes
+
+# The scatter kernel's work per element grows with the buckets. Beyond this, torch's passes keep n log n.
+_MOST_TRITON_BUCKETS = 128
+
+
+@functools.cache
+def _runs_triton(device: torch.device) -> bool:
+    if device.type != "cuda" or importlib.util.find_spec("triton") is None:
+        return False
+    return torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def passes_for(device: torch.device, buckets: int = 0) -> ModuleType:
+    """`triton_passes` where it is the faster, else `torch_passes`."""
+    if buckets > _MOST_TRITON_BUCKETS or not _runs_triton(device):
+        return torch_passes
+    from . import triton_passes
+
+    return triton_passes
+
+
+def is_dry(device: torch.device) -> bool:
+    """Whether kernels are skipped, as in a dry run, so that nothing read back may steer the work."""
+    return (
+        device.type == "cuda" and "BINPOOL_SIMULATE" in os.environ and not os.environ.get("BINPOOL_COMPUTE")
+    )
+
+
+def upload(numbers: list[int], device: torch.device, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+    """A small tensor on `device`, made without waiting for the work that is queued there."""
+    return torch.tensor(numbers, dtype=dtype, device="cpu").to(device, non_blocking=True)

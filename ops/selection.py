@@ -1,0 +1,191 @@
+"""`kthvalue` and `median`, and what `quantile` shares with them."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from . import footprints, radix
+from .arguments import adopt, check_dtype, is_differentiated, is_ours, unpack_out, wrap_dim
+from .boxes import boxes, in_memory_order
+from .budget import TRIFLE, Budget, Size
+from .gradients import Pair, Picked, SharedAmongTies
+from .keys import Order
+from .sharded import WHOLE, Layout, is_dtensor, refuse_out
+
+_DEFAULT_SHARE = 0.04  # of the input: more would not make selection faster
+_LONG_ROW = 1 << 16  # from here on, one thread block per row loses to the launches of radix selection
+_RESULT_BYTES = 48  # for one rank of one row: its value and index, and the arithmetic on them
+
+
+def kthvalue(
+    input: torch.Tensor,
+    k: int,
+    dim: int = -1,
+    keepdim: bool = False,
+    *,
+    out: Any = None,
+    budget: Size | None = None,
+) -> Any:
+    """`torch.kthvalue`, exactly, at a peak of input + outputs + `budget` + 2 MiB, whatever the values.
+
+    `budget` defaults to 4% of the input, or what is free if that is less.
+    """
+    native = functools.partial(torch.kthvalue, k=k, dim=dim, keepdim=keepdim)
+    if not is_ours(input) or not 0 < operator.index(k) <= input.shape[wrap_dim(dim, input.ndim)]:
+        return native(input, out=out)
+    check_dtype(torch.kthvalue, input.dtype, 1)
+    job = Selection("kthvalue", input, dim, keepdim, budget, out)
+    if job.suits_torch(footprints.kthvalue):
+        return native(input, out=out)
+    return torch.return_types.kthvalue(job.one_per_row(k - 1, native, nan_wins=False))
+
+
+def median(
+    input: torch.Tensor,
+    dim: int | None = None,
+    keepdim: bool = False,
+    *,
+    out: Any = None,
+    budget: Size | None = None,
+) -> Any:
+    """`torch.median`, exactly, at a peak of input + outputs + `budget` + 2 MiB, whatever the values.
+
+    `budget` defaults to 4% of the input, or what is free if that is less.
+    """
+    if dim is None and (keepdim or out is not None):
+        raise TypeError("median takes keepdim= and out= only together with dim=.")
+    native: Callable[..., Any] = torch.median
+    if dim is not None:
+        native = functools.partial(torch.median, dim=dim, keepdim=keepdim, out=out)
+    if not is_ours(input):
+        return native(input)
+    check_dtype(torch.median, input.dtype, 0)
+    job = Selection("median", input, dim, keepdim, budget, out)
+    if job.suits_torch(footprints.sort if dim is None else footprints.kthvalue):
+        return native(input)
+    middle = (job.length - 1) // 2
+    if dim is not None:
+        return torch.return_types.median(job.one_per_row(middle, torch.median, nan_wins=True))
+
+    def compute() -> torch.Tensor:
+        return job.collect([middle], None, footprints.sort, nan_wins=True)[0].reshape(()).clone()
+
+    return job.finish(SharedAmongTies.apply(job.local, compute, job.split), 0)
+
+
+Footprint = Callable[[torch.Tensor, int, int], int]
+Native = Callable[[torch.Tensor], Pair]
+
+
+class Selection:
+    """Finds ranks in each row along `dim`, or in the whole input, and gives results torch's shapes.
+
+    Results are `[*batch, rank]` until `finish`.
+    """
+
+    def __init__(
+        self, name: str, input: Any, dim: int | None, keepdim: bool, budget: Size | None, out: Any
+    ) -> None:
+        self.name, self.shape, self.keepdim, self.out = name, tuple(input.shape), keepdim, out
+        self.dim = None if dim is None else wrap_dim(dim, input.ndim)
+        self.length = input.numel() if self.dim is None else self.shape[self.dim]
+        self.layout, self.split = None, WHOLE
+        if is_dtensor(input):
+            refuse_out(out, name)
+            self.layout = Layout(input, name)
+            input, self.split = input.to_local(), self.layout.split(self.dim)
+        self.local = in_memory_order(input) if self.dim is None else input.movedim(self.dim, -1)
+        self.batch = () if self.dim is None else tuple(self.local.shape[:-1])
+        self.height = math.prod(self.batch)
+        self.budget = Budget(budget, input.device, self.height * (input.itemsize + 8))
+
+    def _ceiling(self) -> int:
+        if self.budget.given is not None:
+            return self.budget.given
+        return max(int(self.local.numel() * self.local.itemsize * _DEFAULT_SHARE), TRIFLE)
+
+    def _torch_is_faster(self) -> bool:
+        return self.split is WHOLE and (self.local.is_cpu or self.length < _LONG_ROW)
+
+    def suits_torch(self, footprint: Footprint) -> bool:
+        """Whether torch's operation on the whole input fits the budget and is the faster."""
+        needed = footprint(self.local, self.height, self.length) - self.budget.outputs
+        fits = needed <= self._ceiling() and self.budget.fits(needed)
+        return fits and self.layout is None and self._torch_is_faster()
+
+    def blocks(
+        self, ranks: Sequence[int], native: Native | None, footprint: Footprint, nan_wins: bool
+    ) -> Iterator[tuple[tuple[slice, ...], torch.Tensor, torch.Tensor]]:
+        """Check the budget now. Then yield the place, values and indices of each block of rows."""
+        data = self.local.detach().resolve_neg()
+        results = len(ranks) * _RESULT_BYTES
+
+        def torch_bytes(rows: int) -> int:
+            return footprint(data, rows, self.length) + rows * results
+
+        usable = native is not None and self._torch_is_faster()
+        least = radix.LEAST_BYTES + results
+        least = min(least, torch_bytes(1)) if usable else least
+        budget = self.budget.require(least, f"{self.name} on rows of {self.length} elements")
+        # Processes that share rows must cut them into the same blocks, or their collectives would not match.
+        budget = max(self.split.least(min(budget, self._ceiling()), data.device), least)
+        at_once = bisect.bisect_right(range(1, self.height + 1), budget, key=torch_bytes) if usable else 0
+
+        def by_torch(block: torch.Tensor) -> Pair:
+            assert native is not None
+            return native(block if self.dim is not None else block.reshape(-1))
+
+        def by_radix(block: torch.Tensor) -> Pair:
+            rows = radix.Rows(block, len(self.batch), Order(data.dtype), self.split)
+            found = radix.select(rows, ranks, budget - rows.height * results, nan_wins)
+            shape = (*block.shape[: len(self.batch)], len(ranks))
+            return found[0].view(shape), found[1].view(shape)
+
+        find = by_torch if at_once else by_radix
+        cuts = boxes(self.batch, at_once or radix.most_rows(len(ranks), budget))
+        return ((box.slices, *find(data[box.slices])) for box in cuts)
+
+    def collect(
+        self, ranks: Sequence[int], native: Native | None, footprint: Footprint, nan_wins: bool
+    ) -> Pair:
+        """The values and indices of `ranks` in all rows."""
+        blocks = self.blocks(ranks, native, footprint, nan_wins)
+        values = self.local.new_empty((*self.batch, len(ranks)))
+        indices = torch.empty_like(values, dtype=torch.int64)
+        for place, *found in blocks:
+            values[place], indices[place] = found
+        return values, indices
+
+    def differentiable(self, compute: Callable[[], Pair]) -> Pair:
+        return Picked.apply(self.local, compute, None if self.dim is None else -1, self.split)
+
+    def one_per_row(self, rank: int, native: Callable[..., Any], nan_wins: bool) -> list[torch.Tensor]:
+        given = unpack_out(self.out, 2, self.local)
+        along_last = functools.partial(native, dim=-1, keepdim=True)
+        compute = functools.partial(self.collect, [rank], along_last, footprints.kthvalue, nan_wins)
+        found = self.differentiable(compute) if is_differentiated(self.local) else compute()
+        return [self.finish(result.squeeze(-1), 0, out) for result, out in zip(found, given, strict=True)]
+
+    def finish(self, result: torch.Tensor, leading: int, out: torch.Tensor | None = None) -> Any:
+        """Turn `[*leading dimensions, *batch]` into what the caller gets."""
+        reduced = range(len(self.shape)) if self.dim is None else [self.dim]
+        remaining = [dim for dim in range(len(self.shape)) if self.keepdim or dim not in reduced]
+        for dim in reduced if self.keepdim else ():
+            result = result.unsqueeze(leading + dim)
+        if out is not None:
+            return adopt(out, result.shape, result.dtype, result.device).copy_(result)
+        if self.layout is None:
+            return result
+        shape = [*result.shape[:leading], *(1 if dim in reduced else self.shape[dim] for dim in remaining)]
+        dims = [
+            None if dim is None or dim in reduced else leading + remaining.index(dim)
+            for dim in self.layout.dims
+        ]
+        return self.layout.wrap(result, shape, dims)

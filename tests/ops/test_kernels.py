@@ -1,0 +1,93 @@
+"""The Triton kernels agree with torch's passes in the tiles that a GPU uses, and compile for real cards."""
+
+import pytest
+import torch
+
+from binpool import ops
+from binpool.ops import partition, radix, torch_passes
+from binpool.ops.keys import DIGITS, Order, bits_of
+from support.ordering import assert_equal, data
+
+LENGTH = 4500  # five tiles, the last one ragged
+
+
+@pytest.fixture
+def triton_passes(monkeypatch):
+    """Several programs, each with several tiles."""
+    from binpool.ops import triton_passes
+
+    monkeypatch.setattr(triton_passes, "_tile_bits", lambda _: triton_passes.GPU_TILE_BITS)
+    monkeypatch.setattr(triton_passes, "_programs", lambda _: 4)
+    return triton_passes
+
+
+@pytest.mark.device(compute=True)
+@pytest.mark.parametrize("slots", [0, 1, 2, 5])
+@pytest.mark.parametrize("order", [Order(torch.float32), Order(torch.int64, True)], ids=["float32", "int64"])
+def test_digit_counts(order, slots, triton_passes):
+    rows = bits_of(data("special", (LENGTH, 2), order.dtype)).T
+    shift = 0 if slots else order.width - 8
+    prefixes = (order.keys(rows[:, :slots]).long() >> 8).sort().values if slots else None
+
+    def tables(passes, device):
+        counts = torch.zeros(2, max(slots, 1) * DIGITS, dtype=torch.int64, device=device)
+        nans, first = counts[:, :1].clone(), torch.full_like(counts, 2**62)
+        known = prefixes.to(device) if slots else None
+        passes.count_digits(rows.to(device), order, shift, known, counts, nans, first, 2**33)
+        return counts, nans, first
+
+    for actual, expected in zip(tables(triton_passes, "cuda"), tables(torch_passes, "cpu"), strict=True):
+        assert_equal(actual, expected)
+
+
+@pytest.mark.device(compute=True)
+@pytest.mark.parametrize("kind", ["equal", "bits"])  # a tile in one bucket fills its packed counter
+@pytest.mark.parametrize("buckets", [2, 6, 7, 33, 128])
+def test_partition(kind, buckets, triton_passes):
+    order, row = Order(torch.float32), bits_of(data(kind, (LENGTH,)))
+    splitters = order.keys(bits_of(data("bits", (buckets - 1,)))).sort().values
+    expected = torch.searchsorted(splitters, order.keys(row), right=True).argsort(stable=True)[:-9]
+    row, splitters = row.cuda(), splitters.cuda()
+    counts = triton_passes.count_buckets(row, order, splitters, 1 << 20)
+    values, indices = torch.zeros_like(row), torch.zeros_like(row, dtype=torch.int64)
+    starts = partition._starts(counts)
+    triton_passes.scatter_buckets(row, order, splitters, starts, LENGTH - 9, values, indices, 1 << 20)
+    assert len(counts) > 1
+    assert_equal(indices[:-9], expected)
+    assert_equal(values[:-9], row.cpu()[expected])
+    assert not values[-9:].any() and not indices[-9:].any()
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        pytest.param("sm_80", marks=pytest.mark.device(card="a100", simulated=True)),
+        pytest.param("sm_90", marks=pytest.mark.device(card="h100", simulated=True)),
+    ],
+)
+def test_compiles(target, monkeypatch):
+    """A dry run compiles each kernel just as a launch on that card would."""
+    import triton
+
+    compiled, run = {}, triton.JITFunction.run
+
+    def watched(kernel, *arguments, **keywords):
+        binary = run(kernel, *arguments, **keywords)
+        compiled[binary.hash] = binary
+        return binary
+
+    monkeypatch.setattr(triton.JITFunction, "run", watched)
+    x = torch.empty(1 << 20, device="cuda")
+    ops.sort(x, budget="2MiB")
+    ops.quantile(x, 0.3)
+    ops.argsort(x.double()[::2], descending=True, budget="2MiB")
+    ops.kthvalue(torch.empty(2**31 + 1, dtype=torch.uint8, device="cuda"), 5)
+    radix.select(radix.Rows(x.bfloat16(), 0, Order(torch.bfloat16)), range(5), 1 << 20)
+    assert {binary.name for binary in compiled.values()} == {
+        "count_digits",
+        "count_buckets",
+        "scatter_buckets",
+    }
+    for binary in compiled.values():
+        assert f".target {target}" in binary.asm["ptx"]
+        assert binary.asm["cubin"].startswith(b"\x7fELF")
