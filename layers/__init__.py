@@ -1,1 +1,27 @@
 """cuDNN layers that choose their algorithm and workspace after the first pass."""
+
+from .conv.modules import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
+from .conversion import convert, revert
+from .norm.checkpoints import from_caffe
+from .norm.modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, BatchNormReLU
+from .planning.controls import PlanRecord, configure, plans, tune
+
+__all__ = [
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "BatchNormReLU",
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
+    "PlanRecord",
+    "configure",
+    "convert",
+    "from_caffe",
+    "plans",
+    "revert",
+    "tune",
+]

@@ -1,0 +1,100 @@
+"""A convolution's shapes, and what torch would do with them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import eager
+from ..planning.problem import LARGEST_TENSOR, Shape, spell, spell_type
+
+
+class Window(NamedTuple):
+    """The arguments of `torch.convolution` that follow its tensors."""
+
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    transposed: bool
+    output_padding: Shape
+    groups: int
+
+
+@dataclass(frozen=True)
+class Geometry:
+    input: Shape
+    weight: Shape
+    output: Shape
+    window: Window
+    has_bias: bool
+    dtype: torch.dtype
+    device: torch.device
+    memory_format: torch.memory_format
+    backend: str  # torch's name for the kernel that it would run
+
+    @classmethod
+    def of(cls, input: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> Geometry | None:
+        """None for a call that is torch's to run or to reject."""
+        for tensor in (weight,) if bias is None else (weight, bias):
+            if type(tensor) not in eager.PLAIN or (tensor.dtype, tensor.device) != (
+                input.dtype,
+                input.device,
+            ):
+                return None
+        if input.dtype not in eager.FLOATS or not input.numel() or not weight.numel():
+            return None
+        if any(len(part) != input.dim() - 2 for part in (*window[:3], window.output_padding)):
+            return None
+        try:
+            backend = torch._C._select_conv_backend(input, weight, bias, *window, None)
+        except (RuntimeError, TypeError):
+            return None
+        output = _output_shape(input.shape, weight.shape, window)
+        if min(*output, *window.dilation) <= 0:
+            return None
+        memory_format = torch._C._conv_determine_backend_memory_format(input, weight, backend)
+        shapes = tuple(input.shape), tuple(weight.shape), output
+        return cls(*shapes, window, bias is not None, input.dtype, input.device, memory_format, backend.name)
+
+    @property
+    def channels_last(self) -> bool:
+        return self.memory_format != torch.contiguous_format
+
+    def refusal(self) -> str | None:
+        """Why cuDNN is not asked. Not every supported torch knows these faults, so they are listed here."""
+        if max(map(math.prod, (self.input, self.weight, self.output))) > LARGEST_TENSOR:
+            return "a tensor has over 2^31 elements"
+        half_volume = len(self.input) == 5 and self.dtype.itemsize == 2 and not self.channels_last
+        if (
+            half_volume
+            and max(self.weight[2:]) > 1
+            and 90800 <= (torch.backends.cudnn.version() or 0) < 91500
+        ):
+            return "cuDNN 9.8 to 9.14 get half-precision contiguous 3-D convolutions wrong"
+        if not self.backend.startswith(("Cudnn", "CudaDepthwise")):
+            return "torch does not trust cuDNN with it"
+        return None
+
+    def __str__(self) -> str:
+        window = self.window
+        words = ["conv" + " transposed" * window.transposed, spell(self.input), "*", spell(self.weight)]
+        for name, usual in (("stride", 1), ("padding", 0), ("dilation", 1), ("output_padding", 0)):
+            if set(values := getattr(window, name)) != {usual}:
+                words.append(f"{name}={spell(values if len(set(values)) > 1 else values[:1])}")
+        words += [f"groups={window.groups}"] * (window.groups > 1) + ["bias"] * self.has_bias
+        return " ".join([*words, spell_type(self.dtype)] + ["channels-last"] * self.channels_last)
+
+
+def _output_shape(input: Shape, weight: Shape, window: Window) -> Shape:
+    sizes = []
+    for axis, (size, taps) in enumerate(zip(input[2:], weight[2:], strict=True)):
+        overhang = window.dilation[axis] * (taps - 1) - 2 * window.padding[axis]
+        if window.transposed:
+            sizes.append((size - 1) * window.stride[axis] + overhang + window.output_padding[axis] + 1)
+        else:
+            sizes.append((size - overhang - 1) // window.stride[axis] + 1)
+    return (input[0], weight[1] * window.groups if window.transposed else weight[0], *sizes)

@@ -1,0 +1,129 @@
+"""The convolution modules. Whatever they do not run themselves goes to their namesakes, errors included."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
+
+from .. import eager
+from ..planning import passes
+from ..planning.problem import Shape
+from ..planning.sites import Planned
+from .function import convolve
+
+
+def _run(
+    layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None, padding: Shape, extra: Shape
+) -> Tensor | None:
+    window = (
+        tuple(layer.stride),
+        tuple(padding),
+        tuple(layer.dilation),
+        layer.transposed,
+        tuple(extra),
+        layer.groups,
+    )
+    batched = input.dim() == layer._spatial_dims + 2
+    output = convolve(layer._site, input if batched else input.unsqueeze(0), weight, bias, window)
+    if output is None:
+        return None
+    if passes.waiting:
+        passes.returned(layer, output)
+    return output if batched else output.squeeze(0)
+
+
+def _is_ours(layer: Any, input: Tensor) -> bool:
+    return (
+        eager.on_device(input)
+        and 1 <= input.dim() - layer._spatial_dims <= 2
+        # Models set these to bare integers after construction, which torch accepts.
+        and not (
+            isinstance(layer.stride, int) or isinstance(layer.dilation, int) or isinstance(layer.padding, int)
+        )
+    )
+
+
+class _Conv(Planned, _ConvNd):
+    _spatial_dims: int
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, bias = self.weight, self.bias  # a parametrization runs at each read
+        if _is_ours(self, input):
+            output = self._planned(input, weight, bias)
+            if output is not None:
+                return output
+        elif eager.traced_inside(self, input):
+            return eager.as_leaf(self, input)
+        return self._conv_forward(input, weight, bias)
+
+    def _planned(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+        padding, none = self.padding, (0,) * self._spatial_dims
+        if self.padding_mode != "zeros":
+            input, padding = (
+                functional.pad(input, self._reversed_padding_repeated_twice, self.padding_mode),
+                none,
+            )
+        elif padding == "valid":
+            padding = none
+        elif isinstance(padding, str):
+            if padding != "same" or set(self.stride) != {1}:
+                return None
+            totals = [gap * (taps - 1) for gap, taps in zip(self.dilation, weight.shape[2:], strict=False)]
+            padding = tuple(total // 2 for total in totals)
+            if any(total % 2 for total in totals):  # the odd element goes at the end
+                input = functional.pad(input, [side for total in reversed(totals) for side in (0, total % 2)])
+        return _run(self, input, weight, bias, padding, none)
+
+
+class _ConvTranspose(Planned, _ConvTransposeNd):
+    _spatial_dims: int
+
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        if _is_ours(self, input) and self.padding_mode == "zeros" and isinstance(self.padding, tuple):
+            axes: Any = (self.stride, self.padding, self.kernel_size, self._spatial_dims, self.dilation)
+            extra = self._output_padding(input, output_size, *axes)
+            output = _run(self, input, self.weight, self.bias, self.padding, tuple(extra))
+            if output is not None:
+                return output
+        elif eager.traced_inside(self, input):
+            return eager.as_leaf(self, input, output_size)
+        return super().forward(input, output_size)
+
+
+class Conv1d(_Conv, nn.Conv1d):
+    """`torch.nn.Conv1d`, planned within the workspace budget."""
+
+    _spatial_dims = 1
+
+
+class Conv2d(_Conv, nn.Conv2d):
+    """`torch.nn.Conv2d`, planned within the workspace budget."""
+
+    _spatial_dims = 2
+
+
+class Conv3d(_Conv, nn.Conv3d):
+    """`torch.nn.Conv3d`, planned within the workspace budget."""
+
+    _spatial_dims = 3
+
+
+class ConvTranspose1d(_ConvTranspose, nn.ConvTranspose1d):
+    """`torch.nn.ConvTranspose1d`, planned within the workspace budget."""
+
+    _spatial_dims = 1
+
+
+class ConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):
+    """`torch.nn.ConvTranspose2d`, planned within the workspace budget."""
+
+    _spatial_dims = 2
+
+
+class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
+    """`torch.nn.ConvTranspose3d`, planned within the workspace budget."""
+
+    _spatial_dims = 3

@@ -1,0 +1,127 @@
+"""Operation graphs: what a plan computes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+
+from .api import Descriptor
+from .constants import Attribute, Kind, Type, Value
+
+ALIGNMENT = 16
+
+_DATA_TYPES = {
+    torch.float16: Value.DATA_HALF,
+    torch.bfloat16: Value.DATA_BFLOAT16,
+    torch.float32: Value.DATA_FLOAT,
+    torch.float64: Value.DATA_DOUBLE,
+    torch.bool: Value.DATA_BOOLEAN,  # eight to a byte, the least significant bit first
+}
+_POINTWISE = {
+    "add": Value.POINTWISE_ADD,
+    "multiply": Value.POINTWISE_MUL,
+    "relu": Value.POINTWISE_RELU_FWD,
+    "greater": Value.POINTWISE_CMP_GT,
+}
+# By the tensor that is computed: the operation, its attributes' prefix, and its names for x, w and y.
+_CONVOLUTIONS = {
+    "y": (Kind.OPERATION_CONVOLUTION_FORWARD, "OPERATION_CONVOLUTION_FORWARD_", ("X", "W", "Y")),
+    "x": (Kind.OPERATION_CONVOLUTION_BACKWARD_DATA, "OPERATION_CONVOLUTION_BWD_DATA_", ("DX", "W", "DY")),
+    "w": (Kind.OPERATION_CONVOLUTION_BACKWARD_FILTER, "OPERATION_CONVOLUTION_BWD_FILTER_", ("X", "DW", "DY")),
+}
+
+
+class Graph:
+    """Tensors and the operations between them. A launch passes the operands in their order of creation."""
+
+    def __init__(self) -> None:
+        self.operands: list[int] = []
+        self.constants: dict[int, float] = {}
+        self._operations: list[Descriptor] = []
+        self._identifiers = itertools.count(1)
+
+    def operand(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Descriptor:
+        """A tensor in device memory, aligned to `ALIGNMENT` bytes."""
+        self.operands.append(next(self._identifiers))
+        return _tensor(self.operands[-1], shape, strides, dtype).finalize()
+
+    def virtual(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Descriptor:
+        """A tensor that passes between operations and is never stored."""
+        tensor = _tensor(next(self._identifiers), shape, strides, dtype)
+        return tensor.set(Attribute.TENSOR_IS_VIRTUAL, True, Type.BOOLEAN).finalize()
+
+    def constant(self, value: float, rank: int) -> Descriptor:
+        """A float that cuDNN reads from host memory at each launch."""
+        identifier = next(self._identifiers)
+        self.constants[identifier] = value
+        tensor = _tensor(identifier, [1] * rank, [1] * rank, torch.float32)
+        return tensor.set(Attribute.TENSOR_IS_BY_VALUE, True, Type.BOOLEAN).finalize()
+
+    def convolution(
+        self,
+        computed: Literal["x", "w", "y"],
+        tensors: Sequence[Descriptor],
+        stride: Sequence[int],
+        padding: Sequence[int],
+        dilation: Sequence[int],
+        double: bool,
+    ) -> None:
+        """One of the three passes over `tensors`, which are x, w and y. cuDNN infers the groups."""
+        window = Descriptor(Kind.CONVOLUTION)
+        precision = Value.DATA_DOUBLE if double else Value.DATA_FLOAT
+        window.set(Attribute.CONVOLUTION_COMP_TYPE, precision, Type.DATA_TYPE)
+        window.set(Attribute.CONVOLUTION_CONV_MODE, Value.CROSS_CORRELATION, Type.CONVOLUTION_MODE)
+        window.set(Attribute.CONVOLUTION_SPATIAL_DIMS, len(stride))
+        window.set(Attribute.CONVOLUTION_PRE_PADDINGS, padding)
+        window.set(Attribute.CONVOLUTION_POST_PADDINGS, padding)
+        window.set(Attribute.CONVOLUTION_DILATIONS, dilation)
+        window.set(Attribute.CONVOLUTION_FILTER_STRIDES, stride)
+        kind, prefix, names = _CONVOLUTIONS[computed]
+        operation = Descriptor(kind).link(Attribute[prefix + "CONV_DESC"], window.finalize())
+        for name, factor in (("ALPHA", 1.0), ("BETA", 0.0)):
+            operation.set(Attribute[prefix + name], factor, Type.DOUBLE if double else Type.FLOAT)
+        self._add(operation, prefix, dict(zip(names, tensors, strict=True)))
+
+    def pointwise(self, name: str, x: Descriptor, b: Descriptor | None, y: Descriptor) -> Descriptor:
+        """y = name(x, b), computed in float. Returns y."""
+        function = Descriptor(Kind.POINTWISE)
+        function.set(Attribute.POINTWISE_MODE, _POINTWISE[name], Type.POINTWISE_MODE)
+        function.set(Attribute.POINTWISE_MATH_PREC, Value.DATA_FLOAT, Type.DATA_TYPE)
+        if name == "relu":
+            function.set(Attribute.POINTWISE_NAN_PROPAGATION, Value.PROPAGATE_NAN, Type.NAN_PROPOGATION)
+        tensors = {"PW_DESCRIPTOR": function.finalize(), "XDESC": x, "YDESC": y} | ({"BDESC": b} if b else {})
+        self._add(Descriptor(Kind.OPERATION_POINTWISE), "OPERATION_POINTWISE_", tensors)
+        return y
+
+    def batch_norm_forward(self, **tensors: Descriptor) -> None:
+        """The training pass. The keywords are cuDNN's attribute names."""
+        operation = Descriptor(Kind.OPERATION_NORM_FORWARD)
+        operation.set(Attribute.OPERATION_NORM_FWD_MODE, Value.BATCH_NORM, Type.NORM_MODE)
+        operation.set(Attribute.OPERATION_NORM_FWD_PHASE, Value.NORM_FWD_TRAINING, Type.NORM_FWD_PHASE)
+        self._add(operation, "OPERATION_NORM_FWD_", tensors)
+
+    def batch_norm_backward(self, **tensors: Descriptor) -> None:
+        operation = Descriptor(Kind.OPERATION_NORM_BACKWARD)
+        operation.set(Attribute.OPERATION_NORM_BWD_MODE, Value.BATCH_NORM, Type.NORM_MODE)
+        self._add(operation, "OPERATION_NORM_BWD_", tensors)
+
+    def finalize(self, handle: int) -> Descriptor:
+        graph = Descriptor(Kind.OPERATIONGRAPH).set(Attribute.OPERATIONGRAPH_HANDLE, handle, Type.HANDLE)
+        return graph.link(Attribute.OPERATIONGRAPH_OPS, *self._operations).finalize()
+
+    def _add(self, operation: Descriptor, prefix: str, tensors: dict[str, Descriptor]) -> None:
+        for name, tensor in tensors.items():
+            operation.link(Attribute[prefix + name], tensor)
+        self._operations.append(operation.finalize())
+
+
+def _tensor(identifier: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Descriptor:
+    if 0 in shape:
+        raise ValueError(f"An empty tensor {tuple(shape)} would crash cuDNN's heuristics.")
+    tensor = Descriptor(Kind.TENSOR).set(Attribute.TENSOR_UNIQUE_ID, identifier)
+    tensor.set(Attribute.TENSOR_DATA_TYPE, _DATA_TYPES[dtype], Type.DATA_TYPE)
+    tensor.set(Attribute.TENSOR_DIMENSIONS, shape).set(Attribute.TENSOR_STRIDES, strides)
+    return tensor.set(Attribute.TENSOR_BYTE_ALIGNMENT, ALIGNMENT)

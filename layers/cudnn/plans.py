@@ -1,0 +1,206 @@
+"""Asking cuDNN for plans, building them, and launching them."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from ctypes import addressof, byref, c_float, c_int64, c_void_p
+from dataclasses import dataclass, field
+
+import torch
+
+from .api import CudnnError, Descriptor, check, library
+from .constants import Attribute, Kind, Type, Value
+from .graphs import Graph
+
+_MOST_NOTES = _MOST_KNOBS = 32
+
+
+class Handle:
+    """A cuDNN handle, used by one thread at a time. Like torch's, it lasts as long as the process."""
+
+    def __init__(self, device: int) -> None:
+        created = c_void_p()
+        check(library().create_handle(byref(created)), "cudnnCreate")
+        self.device, self.pointer = device, created.value or 0
+
+
+_idle_handles: defaultdict[int, list[Handle]] = defaultdict(list)
+_thread = threading.local()
+_captured: set[Executable] = set()
+
+
+class _Lease(dict[int, Handle]):
+    """A thread's handles by device. The next thread inherits them, and with them the plans built on them."""
+
+    def __del__(self, idle: defaultdict[int, list[Handle]] = _idle_handles) -> None:
+        for device, handle in self.items():
+            idle[device].append(handle)
+
+
+def current_handle(device: int) -> Handle | None:
+    """This thread's handle on `device`, which is current. None if a graph capture forbids making one."""
+    try:
+        return _thread.lease[device]
+    except (AttributeError, KeyError):
+        if torch.cuda.is_current_stream_capturing():
+            return None
+    torch.cuda.current_stream(device).query()  # a new thread has no context until the runtime needs one
+    try:
+        handle = _idle_handles[device].pop()
+    except IndexError:
+        handle = Handle(device)
+    _thread.__dict__.setdefault("lease", _Lease())[device] = handle
+    return handle
+
+
+@dataclass(eq=False)
+class Plan:
+    """An engine and its knobs: enough to build the same kernels on another thread or in another process."""
+
+    engine: int
+    knobs: dict[int, int]
+    workspace_bytes: int
+    compiled: bool  # at run time, which takes seconds
+    serialized: str | None = None  # cuDNN's JSON of a compiled plan, which loads in milliseconds
+    seconds: float | None = None
+    checked: bool = False
+    executables: dict[Handle, Executable] = field(default_factory=dict, repr=False)
+
+    def __str__(self) -> str:
+        knobs = " ".join(f"{knob}={value}" for knob, value in sorted(self.knobs.items()))
+        return f"cudnn engine {self.engine}" + (f" ({knobs})" if knobs else "")
+
+    def build(self, graph: Graph, handle: Handle) -> Executable:
+        built = self._load(handle) or self._compile(graph, handle)
+        (needed,) = built.get(Attribute.EXECUTION_PLAN_WORKSPACE_SIZE)
+        if needed > self.workspace_bytes:
+            raise CudnnError(f"{self} needs {needed} bytes of workspace, not {self.workspace_bytes}")
+        self.executables[handle] = Executable(built, graph, handle, self.compiled)
+        return self.executables[handle]
+
+    def _load(self, handle: Handle) -> Descriptor | None:
+        if self.serialized is not None:
+            text = self.serialized.encode() + b"\0"
+            with contextlib.suppress(CudnnError):
+                built = _new_plan(handle).set(Attribute.EXECUTION_PLAN_JSON_REPRESENTATION, text, Type.CHAR)
+                return built.finalize()
+        return None
+
+    def _compile(self, graph: Graph, handle: Handle) -> Descriptor:
+        engine = Descriptor(Kind.ENGINE).link(
+            Attribute.ENGINE_OPERATION_GRAPH, graph.finalize(handle.pointer)
+        )
+        engine.set(Attribute.ENGINE_GLOBAL_INDEX, self.engine).finalize()
+        config = Descriptor(Kind.ENGINECFG).link(Attribute.ENGINECFG_ENGINE, engine)
+        if self.knobs:
+            config.link(Attribute.ENGINECFG_KNOB_CHOICES, *(_knob(*item) for item in self.knobs.items()))
+        built = _new_plan(handle).link(Attribute.EXECUTION_PLAN_ENGINE_CONFIG, config.finalize()).finalize()
+        if self.compiled:
+            with contextlib.suppress(CudnnError):  # without it, the next build compiles again
+                json = Attribute.EXECUTION_PLAN_JSON_REPRESENTATION
+                text = built.get(json, Type.CHAR, built.count(json, Type.CHAR))
+                self.serialized = text.rstrip(b"\0").decode()
+        return built
+
+
+def _new_plan(handle: Handle) -> Descriptor:
+    return Descriptor(Kind.EXECUTION_PLAN).set(Attribute.EXECUTION_PLAN_HANDLE, handle.pointer, Type.HANDLE)
+
+
+def _knob(knob: int, value: int) -> Descriptor:
+    choice = Descriptor(Kind.KNOB_CHOICE).set(Attribute.KNOB_CHOICE_KNOB_TYPE, knob, Type.KNOB_TYPE)
+    return choice.set(Attribute.KNOB_CHOICE_KNOB_VALUE, value).finalize()
+
+
+def propose(graph: Graph, handle: Handle, deterministic: bool, tensor_cores: bool) -> Iterator[Plan]:
+    """cuDNN's plans for `graph` that the numerical flags allow, its best guess first. Nothing is built."""
+    rejected = {Value.NUMERICAL_NOTE_DOWN_CONVERT_INPUTS, Value.NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION}
+    if deterministic:
+        rejected.add(Value.NUMERICAL_NOTE_NONDETERMINISTIC)
+    if not tensor_cores:
+        rejected.add(Value.NUMERICAL_NOTE_TENSOR_CORE)
+    seen = set()
+    for config in _configs(graph.finalize(handle.pointer)):
+        try:
+            plan = _describe(config, rejected)
+        except CudnnError:  # the heuristics list some configurations that turn out unsupported
+            continue
+        if plan and str(plan) not in seen:
+            seen.add(str(plan))
+            yield plan
+
+
+def _configs(graph: Descriptor) -> Iterator[Descriptor]:
+    for mode in (Value.HEUR_MODE_A, Value.HEUR_MODE_FALLBACK):
+        query = Descriptor(Kind.ENGINEHEUR).link(Attribute.ENGINEHEUR_OPERATION_GRAPH, graph)
+        try:
+            query.set(Attribute.ENGINEHEUR_MODE, mode, Type.HEUR_MODE).finalize()
+            count = query.count(Attribute.ENGINEHEUR_RESULTS, Type.BACKEND_DESCRIPTOR)
+            yield from query.children(Attribute.ENGINEHEUR_RESULTS, Kind.ENGINECFG, count)
+        except CudnnError:
+            continue
+
+
+def _describe(config: Descriptor, rejected: set[int]) -> Plan | None:
+    (engine,) = config.children(Attribute.ENGINECFG_ENGINE, Kind.ENGINE, 1)
+    if rejected.intersection(engine.get(Attribute.ENGINE_NUMERICAL_NOTE, Type.NUMERICAL_NOTE, _MOST_NOTES)):
+        return None
+    behaviour = engine.get(Attribute.ENGINE_BEHAVIOR_NOTE, Type.BEHAVIOR_NOTE, _MOST_NOTES)
+    knobs = {
+        choice.get(Attribute.KNOB_CHOICE_KNOB_TYPE, Type.KNOB_TYPE)[0]: choice.get(
+            Attribute.KNOB_CHOICE_KNOB_VALUE
+        )[0]
+        for choice in config.children(Attribute.ENGINECFG_KNOB_CHOICES, Kind.KNOB_CHOICE, _MOST_KNOBS)
+    }
+    return Plan(
+        engine=engine.get(Attribute.ENGINE_GLOBAL_INDEX)[0],
+        knobs=knobs,
+        workspace_bytes=config.get(Attribute.ENGINECFG_WORKSPACE_SIZE)[0],
+        compiled=Value.BEHAVIOR_NOTE_RUNTIME_COMPILATION in behaviour,
+    )
+
+
+_PACK, _INT64, _POINTER = int(Kind.VARIANT_PACK), int(Type.INT64), int(Type.VOID_PTR)
+_IDENTIFIERS, _ADDRESSES = int(Attribute.VARIANT_PACK_UNIQUE_IDS), int(Attribute.VARIANT_PACK_DATA_POINTERS)
+_WORKSPACE = int(Attribute.VARIANT_PACK_WORKSPACE)
+
+
+class Executable:
+    """A plan built on one handle. Only the thread that holds the handle launches it."""
+
+    def __init__(self, built: Descriptor, graph: Graph, handle: Handle, compiled: bool) -> None:
+        self._built, self._handle, self._compiled = built, handle, compiled
+        self._constants = [c_float(value) for value in graph.constants.values()]
+        self._operands, self._count = len(graph.operands), len(graph.operands) + len(graph.constants)
+        self._identifiers = (c_int64 * self._count)(*graph.operands, *graph.constants)
+        self._addresses = (c_void_p * self._count)(*[0] * self._operands, *map(addressof, self._constants))
+        self._workspace = (c_void_p * 1)()
+        self._pack = (c_void_p * 1)()
+        self._library = library()
+
+    def launch(self, workspace: torch.Tensor | None, *operands: torch.Tensor) -> None:
+        """Queue the work on the current stream.
+
+        The caller may free the workspace at once: its block goes back to this same stream.
+        """
+        cudnn, handle, count = self._library, self._handle, self._count
+        if self._compiled and torch._C._cuda_isCurrentStreamCapturing():
+            _captured.add(self)  # a CUDA graph may replay these kernels at any later time
+        self._addresses[: self._operands] = [operand.data_ptr() for operand in operands]
+        self._workspace[0] = None if workspace is None else workspace.data_ptr()
+        status = cudnn.create(_PACK, self._pack)
+        if not status:
+            pack = self._pack[0]
+            status = (
+                cudnn.set(pack, _IDENTIFIERS, _INT64, count, self._identifiers)
+                or cudnn.set(pack, _ADDRESSES, _POINTER, count, self._addresses)
+                or cudnn.set(pack, _WORKSPACE, _POINTER, 1, self._workspace)
+                or cudnn.finalize(pack)
+                or cudnn.set_stream(handle.pointer, torch._C._cuda_getCurrentRawStream(handle.device))
+                or cudnn.execute(handle.pointer, self._built.pointer, pack)
+            )
+            cudnn.destroy(pack)
+        check(status, "a launch")

@@ -1,0 +1,74 @@
+"""When a layer may touch raw memory. Everywhere else it is its `torch.nn` namesake."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+
+PLAIN = (Tensor, nn.Parameter)
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def on_device(tensor: Any) -> bool:
+    """Whether `tensor` is an ordinary CUDA tensor, with no compiler, tracer or transform looking on."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(tensor) in PLAIN
+        and tensor.is_cuda
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+        and torch._C._get_cudnn_enabled()
+        and not torch._C._are_functorch_transforms_active()
+        and forward_ad._current_level < 0
+        and not torch._C._is_tracing()
+        and not (torch._C._is_torch_function_mode_enabled() and _function_mode_watches())
+        and torch._C._has_storage(tensor)
+    )
+
+
+def _function_mode_watches() -> bool:
+    return not all(isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack())
+
+
+def backward_on_device(gradient: Tensor) -> bool:
+    """Whether a backward pass may use the planner. One that is itself differentiated needs torch's ops."""
+    return not torch.is_grad_enabled() and on_device(gradient)
+
+
+def signature(tensor: Tensor | None) -> tuple[Any, ...] | None:
+    """All that cuDNN assumes of a tensor, but its address."""
+    return (
+        None if tensor is None else (type(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+    )
+
+
+def still_is(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> bool:
+    """A saved tensor can come back changed, through a saved-tensor hook or an assignment to `.data`."""
+    return (
+        type(tensor) in PLAIN and tensor.shape == shape and tensor.dtype is dtype and tensor.device == device
+    )
+
+
+def as_leaf(layer: nn.Module, *arguments: Any) -> Any:
+    """Record a call of `layer` in a torch.fx trace, which takes only `torch.nn`'s own classes for leaves."""
+    tracer = arguments[0].tracer
+    return tracer.create_proxy("call_module", tracer.path_of_module(layer), arguments, {})
+
+
+def traced_inside(layer: nn.Module, input: Any) -> bool:
+    return isinstance(input, torch.fx.Proxy) and getattr(input.tracer, "root", layer) is not layer
+
+
+class Memo(dict[Any, Any]):
+    """A cache of what is cheap to work out again: it starts afresh when it is full."""
+
+    def keep(self, key: Any, value: Any) -> Any:
+        if len(self) >= 1024:
+            self.clear()
+        self[key] = value
+        return value

@@ -1,0 +1,1 @@
+"""Batch norm: the problems, the autograd function, the modules and their checkpoints."""

@@ -1,0 +1,111 @@
+"""The batch norm modules. Training runs through the planner; torch's single kernel serves eval mode."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+
+from .. import eager
+from ..planning import passes
+from ..planning.sites import Planned
+from .checkpoints import LoadsOlderCheckpoints
+from .function import describe, normalise
+from .geometry import Fusion
+
+
+class _Norm(Planned, LoadsOlderCheckpoints):
+    def _normalise(
+        self,
+        input: Tensor,
+        relu: bool = False,
+        residual: Any = None,
+        add: Callable[..., Tensor] = operator.add,
+    ) -> Tensor:
+        """Batch norm, then `add(_, residual)` if there is one, then ReLU if asked."""
+        self._check_input_dim(input)
+        momentum = self._count_batch()
+        mean, variance = self.running_mean, self.running_var
+        training = self.training or (mean is None and variance is None)
+        if self.training and not self.track_running_stats:
+            mean = variance = None
+        per_channel = self.weight, self.bias, mean, variance
+        on_device = eager.on_device(input)
+        found = None
+        if training and on_device:
+            found = describe(input, per_channel, self.eps, _fusion(input, residual) if relu else "")
+        fused = found is not None and found.geometry.fusion
+        if found is not None:
+            output = normalise(self._site, found, input, residual if fused else None, per_channel, momentum)
+            if passes.waiting:
+                passes.returned(self, output)
+        else:
+            if on_device and not training and torch.is_grad_enabled():
+                # Backward reads these, and a training pass before it would change them unnoticed.
+                mean, variance = (None if vector is None else vector.clone() for vector in (mean, variance))
+            output = functional.batch_norm(
+                input, mean, variance, *per_channel[:2], training, momentum, self.eps
+            )
+        if fused or not relu:
+            return output
+        output = output if residual is None else add(output, residual)
+        return functional.relu(output, inplace=on_device and not torch._C._len_torch_dispatch_stack())
+
+    def _count_batch(self) -> float:
+        """Return the weight of this batch in the running statistics."""
+        if self.training and self.track_running_stats and (count := self.num_batches_tracked) is not None:
+            count.add_(1)
+            if self.momentum is None:
+                return 1.0 / float(count)
+        return self.momentum or 0.0
+
+
+def _fusion(input: Tensor, residual: Any) -> Fusion:
+    # Deterministic mode compiles no plan, and without one the mask is only a cost.
+    if torch._C._get_cudnn_deterministic() or torch._C._get_deterministic_algorithms():
+        return ""
+    if residual is None:
+        return "relu"
+    same = type(residual) in eager.PLAIN and eager.still_is(residual, input.shape, input.dtype, input.device)
+    return "add relu" if same and residual.movedim(1, -1).is_contiguous() else ""
+
+
+class _PlainNorm(_Norm, _BatchNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        if eager.on_device(input):
+            return self._normalise(input)
+        return eager.as_leaf(self, input) if eager.traced_inside(self, input) else super().forward(input)
+
+
+class BatchNorm1d(_PlainNorm, nn.BatchNorm1d):
+    """`torch.nn.BatchNorm1d`, planned within the workspace budget."""
+
+
+class BatchNorm2d(_PlainNorm, nn.BatchNorm2d):
+    """`torch.nn.BatchNorm2d`, planned within the workspace budget."""
+
+
+class BatchNorm3d(_PlainNorm, nn.BatchNorm3d):
+    """`torch.nn.BatchNorm3d`, planned within the workspace budget."""
+
+
+class BatchNormReLU(_Norm, _NormBase):
+    """`relu(batch_norm(input) + residual)` on 2 to 5 axes, with batch norm's arguments and `state_dict`.
+
+    Channels-last training is one cuDNN graph each way. It is not a `_BatchNorm`, because tools that replace
+    those, like torch's `convert_sync_batchnorm`, would silently drop the ReLU.
+    """
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        if eager.traced_inside(self, input):
+            return eager.as_leaf(self, input, residual)
+        return self._normalise(input, True, residual)
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if not 2 <= input.dim() <= 5:
+            raise ValueError(f"expected 2D to 5D input (got {input.dim()}D input)")

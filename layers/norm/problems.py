@@ -1,0 +1,291 @@
+"""The two passes of a training batch norm, with or without a residual and ReLU, as planner problems."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..cudnn import Executable, Graph
+from ..planning.problem import Inputs, Outputs, Problem, block_bytes, dense_strides
+from . import masks
+from .geometry import FEWEST_VALUES, Geometry, statistics_dtype
+
+_MASK_SAMPLE = 4096  # elements
+
+
+class _Pass(Problem):
+    frugal = True
+
+    def __init__(self, geometry: Geometry) -> None:
+        self.geometry, self.description = geometry, str(geometry)
+        self.device, self.dtype, self.refusal = geometry.device, geometry.dtype, geometry.refusal()
+        if not geometry.channels_last:
+            self.preference = "cuDNN would transpose the tensor both ways"
+        shape = geometry.shape
+        self.strides = dense_strides(shape, geometry.channels_last)
+        self._relu, self._adds = bool(geometry.fusion), geometry.fusion == "add relu"
+        self._shape4 = shape + (1,) * (4 - len(shape))  # cuDNN takes four axes or five
+        self._mask_bytes = math.prod(shape) // 8 * self._relu
+        self._tensor_bytes = block_bytes(shape, self.dtype)
+        self._vector_bytes = block_bytes(shape[1:2], statistics_dtype(self.dtype))
+        self._channels = sorted(
+            {0, shape[1] - 1, *[shape[1] // 3, shape[1] // 2] * (geometry.values < 1 << 21)}
+        )
+        # The sampled channels, the bytes of an unpacked mask, and torch's partial sums.
+        self._check_bytes = 4 * self._tensor_bytes // shape[1] + 8 * self._mask_bytes + (1 << 20)
+
+    def _whole(self, graph: Graph, dtype: torch.dtype | None = None, virtual: bool = False) -> Any:
+        strides = dense_strides(self._shape4, self.geometry.channels_last)
+        return (graph.virtual if virtual else graph.operand)(self._shape4, strides, dtype or self.dtype)
+
+    def _vectors(self, graph: Graph, *names: str) -> dict[str, Any]:
+        shape = (1, self._shape4[1]) + (1,) * (len(self._shape4) - 2)
+        strides = dense_strides(shape, self.geometry.channels_last)
+        return {f"{name}_DESC": graph.operand(shape, strides, torch.float32) for name in names}
+
+    def _new_tensor(self) -> Tensor:
+        return torch.empty_strided(self.geometry.shape, self.strides, dtype=self.dtype, device=self.device)
+
+    def _new_vector(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(self._shape4[1], dtype=dtype, device=self.device)
+
+    def _as_float(self, parameter: Tensor | None, absent: float) -> Tensor:
+        return self._new_vector().fill_(absent) if parameter is None else parameter.float()
+
+    def _random_tensor(self, generator: torch.Generator) -> Tensor:
+        return self._new_tensor().normal_(0.5, 1.0, generator=generator)
+
+    def _random_vector(
+        self, generator: torch.Generator, present: bool = True, dtype: Any = None
+    ) -> Tensor | None:
+        if not present:
+            return None
+        return self._new_vector(dtype or self.geometry.parameter_dtype).uniform_(
+            0.5, 1.5, generator=generator
+        )
+
+    def _columns(self, tensor: Tensor) -> Tensor:
+        """The sampled channels of a tensor or a vector, side by side on the host."""
+        axis = min(1, tensor.dim() - 1)
+        return torch.stack([tensor.select(axis, c).cpu().reshape(-1) for c in self._channels], dim=1)
+
+    def _exact_columns(self, tensor: Tensor | None, absent: float = 0.0) -> Any:
+        return absent if tensor is None else self._columns(tensor).double()
+
+
+class Forward(_Pass):
+    """Takes the input, residual, weight, bias, running mean, running variance and momentum.
+
+    Gives the output, the batch's mean and inverse deviation, and with ReLU its mask.
+    """
+
+    pass_name, addressed = "forward", 4
+
+    def __init__(self, geometry: Geometry) -> None:
+        super().__init__(geometry)
+        mask_bytes = block_bytes((self._mask_bytes,), torch.uint8)
+        self.output_bytes = self._tensor_bytes + 2 * self._vector_bytes + mask_bytes
+        self.scratch_bytes = self.output_bytes + (1 + self._adds) * self._tensor_bytes + self._check_bytes
+
+    def with_torch(self, inputs: Inputs) -> Outputs:
+        input, residual, *rest, momentum = inputs
+        kernel: Any = torch.cudnn_batch_norm if self.geometry.legacy else torch.native_batch_norm
+        output, mean, inverse = kernel(input, *rest, True, momentum, self.geometry.eps)[:3]
+        if not self._relu:
+            return output, mean, inverse
+        if torch._C._len_torch_dispatch_stack():  # selective checkpointing may have kept `output`
+            output = output.clone()
+        output = (output if residual is None else output.add_(residual)).relu_()
+        return output, mean, inverse, masks.pack(output)
+
+    def graph(self) -> Graph:
+        graph, rank = Graph(), len(self._shape4)
+        input, output = self._whole(graph), self._whole(graph)
+        vectors = self._vectors(
+            graph,
+            *("SCALE", "BIAS", "MEAN", "INV_VARIANCE"),
+            *("INPUT_RUNNING_MEAN", "INPUT_RUNNING_VAR", "OUTPUT_RUNNING_MEAN", "OUTPUT_RUNNING_VAR"),
+        )
+        value = self._whole(graph, torch.float32, virtual=True) if self._relu else output
+        # A factor of 1 makes the "running" outputs the batch's own, so cuDNN never sees the user's.
+        eps, factor = graph.constant(self.geometry.eps, rank), graph.constant(1.0, rank)
+        graph.batch_norm_forward(
+            XDESC=input, YDESC=value, EPSILON_DESC=eps, EXP_AVG_FACTOR_DESC=factor, **vectors
+        )
+        if self._adds:
+            total = self._whole(graph, torch.float32, virtual=True)
+            value = graph.pointwise("add", value, self._whole(graph), total)
+        if self._relu:
+            graph.pointwise("relu", value, None, output)
+            graph.pointwise("greater", output, graph.constant(0.0, rank), self._whole(graph, torch.bool))
+        return graph
+
+    def allocate(self) -> Outputs:
+        output, vector = self._new_tensor(), self._new_vector
+        if self._relu:
+            mask = torch.empty(self._mask_bytes, dtype=torch.uint8, device=self.device)
+            return output, vector(), vector(), mask, vector(), vector()
+        return output, vector(), vector(), vector(), vector()
+
+    def launch(
+        self, executable: Executable, workspace: Tensor | None, inputs: Inputs, outputs: Outputs
+    ) -> None:
+        input, residual, weight, bias, running_mean, running_variance, momentum = inputs
+        output, mean, inverse, *mask, batch_mean, batch_variance = outputs
+        scale, shift = self._as_float(weight, 1.0), self._as_float(bias, 0.0)
+        fused = mask if residual is None else (residual, *mask)
+        # The old running statistics have no weight, so any vector stands in for them.
+        executable.launch(
+            workspace,
+            input,
+            output,
+            scale,
+            shift,
+            mean,
+            inverse,
+            scale,
+            scale,
+            batch_mean,
+            batch_variance,
+            *fused,
+        )
+        if running_mean is not None:
+            if running_mean.dtype is not torch.float32:
+                batch_mean, batch_variance = batch_mean.to(running_mean), batch_variance.to(running_mean)
+            # Through `.data`, as torch's kernels leave the version of running statistics alone.
+            torch._foreach_lerp_(
+                [running_mean.data, running_variance.data], [batch_mean, batch_variance], momentum
+            )
+
+    def scratch(self, generator: torch.Generator) -> Inputs:
+        geometry = self.geometry
+        present = geometry.has_weight, geometry.has_bias, geometry.tracks, geometry.tracks
+        residual = self._random_tensor(generator).neg_() if self._adds else None
+        return (
+            self._random_tensor(generator),
+            residual,
+            *(self._random_vector(generator, p) for p in present),
+            0.75,
+        )
+
+    def fresh(self, inputs: Inputs) -> Inputs:
+        return *inputs[:4], *(None if vector is None else vector.clone() for vector in inputs[4:6]), inputs[6]
+
+    def sample(self, inputs: Inputs, outputs: Outputs) -> list[Tensor]:
+        samples = [self._columns(tensor) for tensor in (*outputs[:3], *inputs[4:6]) if tensor is not None]
+        if self._relu:
+            ends = outputs[0].movedim(1, -1).reshape(-1)[-_MASK_SAMPLE:].cpu()
+            bits = masks.unpack(outputs[3][-_MASK_SAMPLE // 8 :].cpu(), (1, len(ends)))[0]
+            samples.append((bits != (ends > 0)).sum())
+        return samples
+
+    def exact(self, inputs: Inputs) -> list[Tensor]:
+        input, residual, weight, bias, running_mean, running_variance, momentum = inputs
+        x = self._exact_columns(input)
+        mean, inverse = x.mean(0), (x.var(0, correction=0) + self.geometry.eps).rsqrt()
+        output = (x - mean) * inverse * self._exact_columns(weight, 1.0) + self._exact_columns(bias)
+        values = [(output + self._exact_columns(residual)).relu() if self._relu else output, mean, inverse]
+        if running_mean is not None:
+            values.append(self._exact_columns(running_mean).lerp(mean, momentum))
+            values.append(self._exact_columns(running_variance).lerp(x.var(0), momentum))
+        return values + [x.new_zeros(())] * self._relu
+
+    def probe(self) -> Problem | None:
+        """Only with few values does the unbiased variance differ visibly from the biased one."""
+        if not self.geometry.tracks or self.geometry.values <= 1024:
+            return None
+        single = torch.float32
+        return Forward(
+            Geometry((FEWEST_VALUES, 8), single, self.device, True, single, True, True, True, 1e-5)
+        )
+
+
+class Backward(_Pass):
+    """Takes the output's gradient, the input, weight, mean, inverse deviation and ReLU's mask.
+
+    Gives the gradients of the input, weight and bias, and that of a residual.
+    """
+
+    pass_name, addressed = "backward", 6
+
+    def __init__(self, geometry: Geometry) -> None:
+        super().__init__(geometry)
+        self.output_bytes = (1 + self._adds) * self._tensor_bytes + 2 * self._vector_bytes
+        held = (2 + (self._relu and not self._adds)) * self._tensor_bytes + self._mask_bytes
+        self.scratch_bytes = self.output_bytes + held + self._check_bytes
+
+    def with_torch(self, inputs: Inputs) -> Outputs:
+        return self.with_ops(inputs, self.geometry.legacy)
+
+    def with_ops(self, inputs: Inputs, legacy: bool = False) -> Outputs:
+        """Without `legacy`, this takes a gradient in any layout and can be differentiated."""
+        gradient, input, weight, mean, inverse, mask = inputs
+        geometry, aten = self.geometry, torch.ops.aten
+        if mask is not None:
+            gradient = torch.where(masks.unpack(mask, geometry.shape), gradient, 0)
+        shared = weight, None, None, mean, inverse
+        if legacy:
+            reserve = torch.empty(0, dtype=torch.uint8, device=self.device)
+            results = aten.cudnn_batch_norm_backward.default(input, gradient, *shared, geometry.eps, reserve)
+        else:
+            wanted = [True, geometry.has_weight, geometry.has_bias]
+            results = aten.native_batch_norm_backward.default(
+                gradient, input, *shared, True, geometry.eps, wanted
+            )
+        return (*results, gradient) if self._adds else results
+
+    def graph(self) -> Graph:
+        graph = Graph()
+        gradient, input, result = self._whole(graph), self._whole(graph), self._whole(graph)
+        vectors = self._vectors(graph, "SCALE", "MEAN", "INV_VARIANCE", "DSCALE", "DBIAS")
+        if self._relu:
+            mask = self._whole(graph, torch.bool)
+            gradient = graph.pointwise("multiply", gradient, mask, self._whole(graph, virtual=not self._adds))
+        graph.batch_norm_backward(DYDESC=gradient, XDESC=input, DXDESC=result, **vectors)
+        return graph
+
+    def allocate(self) -> Outputs:
+        outputs = self._new_tensor(), self._new_vector(), self._new_vector()
+        return (*outputs, self._new_tensor()) if self._adds else outputs
+
+    def launch(
+        self, executable: Executable, workspace: Tensor | None, inputs: Inputs, outputs: Outputs
+    ) -> None:
+        gradient, input, weight, mean, inverse, mask = inputs
+        fused = () if mask is None else (mask, *outputs[3:])
+        scale = self._as_float(weight, 1.0)
+        executable.launch(workspace, gradient, input, outputs[0], scale, mean, inverse, *outputs[1:3], *fused)
+
+    def scratch(self, generator: torch.Generator) -> Inputs:
+        input = self._random_tensor(generator)
+        gradient = self._random_tensor(generator).add_(input, alpha=0.5)  # so that every term matters
+        weight = self._random_vector(generator, self.geometry.has_weight)
+        mean, inverse = (self._random_vector(generator, dtype=torch.float32) for _ in range(2))
+        mask = None
+        if self._relu:
+            mask = torch.empty(self._mask_bytes, dtype=torch.uint8, device=self.device).random_(
+                generator=generator
+            )
+        return gradient, input, weight, mean, inverse, mask
+
+    def sample(self, inputs: Inputs, outputs: Outputs) -> list[Tensor]:
+        return [self._columns(tensor) for tensor in self._wanted(outputs)]
+
+    def exact(self, inputs: Inputs) -> list[Tensor]:
+        gradient, x, weight, mean, inverse = (self._exact_columns(tensor, 1.0) for tensor in inputs[:5])
+        if self._relu:
+            rows = inputs[5].view(self.geometry.values, -1)
+            gradient = gradient * torch.stack(
+                [rows[:, c // 8].cpu() >> c % 8 & 1 for c in self._channels], dim=1
+            )
+        normalised = (x - mean) * inverse
+        of_weight, of_bias = (gradient * normalised).sum(0), gradient.sum(0)
+        of_input = (gradient - (of_bias + normalised * of_weight) / len(x)) * inverse * weight
+        return self._wanted([of_input, of_weight, of_bias, gradient])
+
+    def _wanted(self, outputs: Outputs) -> list[Tensor]:
+        wanted = True, self.geometry.has_weight, self.geometry.has_bias, self._adds
+        return [output for output, keep in zip(outputs, wanted, strict=False) if keep]

@@ -1,0 +1,67 @@
+"""torch's own kernel, held to a workspace."""
+
+from __future__ import annotations
+
+import threading
+
+import torch
+
+from binpool import alloc
+
+from .problem import Inputs, Outputs, Problem
+
+_UNLIMITED = 1 << 60
+
+
+class _BenchmarkOff:
+    """Turns off `cudnn.benchmark`, which is global, while any thread is inside."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._inside = 0
+        self._was_on = False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._inside += 1
+            if torch._C._get_cudnn_benchmark():
+                self._was_on = True
+                torch._C._set_cudnn_benchmark(False)
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if self._was_on and not self._inside:
+                self._was_on = False
+                torch._C._set_cudnn_benchmark(True)
+
+
+_benchmark_off = _BenchmarkOff()
+
+
+def run(problem: Problem, inputs: Inputs, allowed: int | None) -> tuple[Outputs, int]:
+    """Return the outputs and the workspace they took: at most `allowed` if torch has any such kernel."""
+    if not problem.obeys_cap:
+        return _capped(problem, inputs, _UNLIMITED)
+    with _benchmark_off:
+        if allowed is not None:
+            try:
+                return _capped(problem, inputs, problem.output_bytes + allowed)
+            except RuntimeError:  # out of memory, or no engine; any other fault comes again below
+                pass
+        return _capped(problem, inputs, _UNLIMITED)
+
+
+def run_unmeasured(problem: Problem, inputs: Inputs, allowed: int | None) -> Outputs:
+    if not problem.obeys_cap:
+        return problem.with_torch(inputs)
+    if alloc.installed():
+        return run(problem, inputs, allowed)[0]
+    with _benchmark_off:
+        return problem.with_torch(inputs)
+
+
+def _capped(problem: Problem, inputs: Inputs, nbytes: int) -> tuple[Outputs, int]:
+    with alloc.cap(nbytes) as cap:
+        outputs = problem.with_torch(inputs)
+    return outputs, max(cap.peak_bytes - problem.output_bytes, 0)

@@ -1,0 +1,103 @@
+"""What a layer tells the planner."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..cudnn import Executable, Graph
+
+Inputs = tuple[Any, ...]  # tensors, absent tensors and numbers
+Outputs = Sequence[torch.Tensor]
+Shape = tuple[int, ...]
+
+LARGEST_TENSOR = 2**31 - 1  # elements; beyond it cuDNN has few engines and known faults
+
+
+class Flags(NamedTuple):
+    """What decides, besides the problem, which plans may run."""
+
+    deterministic: bool
+    tf32: bool
+    aligned: bool
+
+
+class Problem(ABC):
+    """One pass of a layer at one shape, layout and type, which torch or cuDNN can compute."""
+
+    pass_name: str
+    description: str  # tells apart any two problems of a pass
+    device: torch.device
+    dtype: torch.dtype
+    addressed: int  # how many of the inputs, from the first, cuDNN is given
+    output_bytes: int
+    scratch_bytes: int  # inputs, outputs and the check's temporaries
+    refusal: str | None = None  # why cuDNN is not asked
+    preference: str | None = None  # why torch's kernel wins unless a timer says otherwise
+    obeys_tf32 = False
+    obeys_cap = False  # torch's kernel has no side effect, and looks for another way when refused memory
+    frugal = False  # tuning gains too little to be worth a higher peak
+
+    @property
+    def name(self) -> str:
+        return f"{self.description} {self.pass_name}"
+
+    @abstractmethod
+    def with_torch(self, inputs: Inputs) -> Outputs: ...
+
+    @abstractmethod
+    def graph(self) -> Graph: ...
+
+    @abstractmethod
+    def allocate(self) -> Outputs:
+        """Empty outputs for `launch`. They begin with those that `with_torch` returns."""
+
+    @abstractmethod
+    def launch(
+        self, executable: Executable, workspace: torch.Tensor | None, inputs: Inputs, outputs: Outputs
+    ) -> None: ...
+
+    @abstractmethod
+    def scratch(self, generator: torch.Generator) -> Inputs:
+        """Random inputs to tune on."""
+
+    @abstractmethod
+    def sample(self, inputs: Inputs, outputs: Outputs) -> list[torch.Tensor]:
+        """A few slices of the results."""
+
+    @abstractmethod
+    def exact(self, inputs: Inputs) -> list[torch.Tensor]:
+        """What `sample` should give, computed in float64 on the host."""
+
+    def fresh(self, inputs: Inputs) -> Inputs:
+        """`inputs`, with copies of those that a run changes."""
+        return inputs
+
+    def probe(self) -> Problem | None:
+        """A small problem that cuDNN must get right too, because it shows a fault that this one hides."""
+        return None
+
+
+def dense_strides(shape: Shape, channels_last: bool) -> Shape:
+    order = [0, *range(2, len(shape)), 1] if channels_last else list(range(len(shape)))
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis], step = step, step * shape[axis]
+    return tuple(strides)
+
+
+def block_bytes(shape: Shape, dtype: torch.dtype) -> int:
+    """A tensor's bytes as the allocator counts them."""
+    return -(-math.prod(shape) * dtype.itemsize // 512) * 512
+
+
+def spell(shape: Shape) -> str:
+    return "x".join(map(str, shape))
+
+
+def spell_type(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
