@@ -136,7 +136,7 @@ def _sealed(function: Any, tracer: _Tracer) -> Callable[..., Any]:
 
 
 def _is_plain(function: FunctionType) -> bool:
-    """Rule out what stand-ins cannot notice: stores, handlers, inner functions, and `is` on a traced value."""
+    """Rule out what stand-ins cannot notice: stores, handlers, inner functions, `is` on a traced value."""
     steps = [
         step for step in dis.get_instructions(function) if step.opname not in ("LOAD_CONST", "EXTENDED_ARG")
     ]

@@ -1,0 +1,147 @@
+"""Whole models: ResNet-50 at full size with no values, and ResNet-18 with them."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from torch.nn import functional
+
+from binpool import alloc, layers
+from binpool.layers.conv import problems as conv_problems
+from binpool.layers.cudnn import Executable
+from binpool.layers.planning import trial
+from binpool.tools import models, sim
+from support.layer_checks import distance, on_cudnn
+
+
+@pytest.mark.slow
+@pytest.mark.device(simulated=True)
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format], ids=str)
+def test_torchvision_resnet50_trains_dry(layout):
+    torchvision = pytest.importorskip("torchvision")
+    with torch.device("cuda"):
+        model = layers.convert(torchvision.models.resnet50()).to(memory_format=layout)
+    optimiser = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    images = torch.empty(128, 3, 224, 224, device="cuda", memory_format=layout)
+    labels = torch.zeros(128, dtype=torch.long, device="cuda")
+    during_first_step = []
+    hook = model.conv1.weight.register_hook(lambda _: during_first_step.extend(layers.plans()))
+
+    def step():
+        optimiser.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = functional.cross_entropy(model(images), labels)
+        loss.backward()
+        optimiser.step()
+
+    step()
+    hook.remove()
+    assert torch.cuda.get_allocator_backend() == "pluggable"
+    assert len(during_first_step) == 53 * 5 - 1  # the images need no gradient
+    assert all(record.plan == "torch" and record.budget_bytes is None for record in during_first_step)
+    convolutions = [record for record in during_first_step if record.problem.startswith("conv")]
+    assert max(record.first_workspace_bytes for record in convolutions) <= 1 << 20
+    assert max(record.first_workspace_bytes for record in during_first_step) <= 8 << 20
+
+    records = layers.plans()
+    kinds = (layers.Conv2d, layers.BatchNorm2d)
+    assert {record.layer for record in records} == {
+        n for n, m in model.named_modules() if isinstance(m, kinds)
+    }
+    assert all(record.workspace_bytes <= record.budget_bytes for record in records)
+    assert not any(record.checked or record.seconds for record in records)
+    planned = [
+        record for record in records if layout == torch.channels_last or record.problem.startswith("conv")
+    ]
+    assert on_cudnn(planned)
+    assert max(record.workspace_bytes for record in planned) > 1 << 20
+
+    step()
+    step()
+    calls = alloc.stats().driver_calls
+    with sim.counting() as counted:
+        step()
+        step()
+    assert alloc.stats().driver_calls == calls
+    assert counted.cudnn_executions >= 2 * len(planned)
+    assert counted.synchronizations == 0
+
+
+def train_beside_the_cpu(model, steps, layout=torch.channels_last):
+    """Assert that at each step the converted model does what the CPU's does from the same weights."""
+    ours = layers.convert(copy.deepcopy(model)).to("cuda", memory_format=layout)
+    optimiser = torch.optim.SGD(model.parameters(), 0.01)
+    for step in range(steps):
+        images, labels = torch.randn(16, 3, 32, 32), torch.randint(10, (16,))
+        ours.load_state_dict(model.state_dict())
+        model.zero_grad()
+        ours.zero_grad()
+        expected = functional.cross_entropy(model(images), labels)
+        expected.backward()
+        loss = functional.cross_entropy(ours(images.to("cuda", memory_format=layout)), labels.cuda())
+        loss.backward()
+        assert distance(loss, expected) < 1e-4, f"the loss differs at step {step}"
+        for (name, theirs), mine in zip(model.named_buffers(), ours.buffers(), strict=True):
+            assert distance(mine, theirs) < 1e-4, f"{name} differs at step {step}"
+        for (name, theirs), mine in zip(model.named_parameters(), ours.parameters(), strict=True):
+            # One ReLU that rounds the other way moves a gradient of so small a batch by a percent or two.
+            error = (mine.grad.cpu() - theirs.grad).norm() / theirs.grad.norm()
+            assert error < 5e-2, f"the gradient of {name} differs at step {step}"
+        optimiser.step()
+    records = [r for r in layers.plans() if layout == torch.channels_last or r.problem.startswith("conv")]
+    assert on_cudnn(records) and all(record.checked for record in records), "the fallback did the work"
+
+
+@pytest.mark.slow
+@pytest.mark.device(compute=True)
+@pytest.mark.filterwarnings("error:binpool")
+def test_resnet18_matches_the_cpu_for_20_steps(no_tf32, untimed, monkeypatch):
+    launches, launch = [], Executable.launch
+    monkeypatch.setattr(Executable, "launch", lambda *arguments: launches.append(launch(*arguments)))
+    train_beside_the_cpu(models.resnet18(num_classes=10), 20)
+    assert len(launches) >= 19 * (20 * 5 - 1)
+
+
+def wrong_stride(monkeypatch):
+    """Describe contiguous tensors to cuDNN as channels-last."""
+    graph, strides = conv_problems._Pass.graph, conv_problems.dense_strides
+
+    def wrong_graph(problem):
+        with monkeypatch.context() as patch:
+            patch.setattr(conv_problems, "dense_strides", lambda shape, last: strides(shape, not last))
+            return graph(problem)
+
+    monkeypatch.setattr(conv_problems._Pass, "graph", wrong_graph)
+
+
+def swapped_pointer(monkeypatch):
+    """Swap the input and the gradient where they have one shape, so that no access is out of bounds."""
+    launch = conv_problems.WeightGradient.launch
+
+    def wrong_launch(problem, executable, workspace, inputs, outputs):
+        swapped = inputs[::-1] if inputs[0].shape == inputs[2].shape else inputs
+        launch(problem, executable, workspace, swapped, outputs)
+
+    monkeypatch.setattr(conv_problems.WeightGradient, "launch", wrong_launch)
+
+
+@pytest.mark.device(compute=True)
+@pytest.mark.parametrize("mutate", [wrong_stride, swapped_pointer])
+class TestAMutationFailsThatTest:
+    @pytest.fixture(autouse=True)
+    def mutated(self, mutate, no_tf32, untimed, empty_store, monkeypatch):
+        mutate(monkeypatch)
+
+    def test_by_its_numbers_when_the_plan_check_is_off(self, monkeypatch):
+        monkeypatch.setattr(trial.Trial, "fault", lambda *_: None)
+        with pytest.raises(AssertionError, match="differs at step 1"):
+            train_beside_the_cpu(models.resnet18(num_classes=10), 2, torch.contiguous_format)
+
+    def test_and_else_because_the_check_drops_the_plans(self, monkeypatch):
+        monkeypatch.setattr("binpool.layers.planning.tuner._BEST_RANKED", 1)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            with pytest.raises(AssertionError, match="the fallback did the work"):
+                train_beside_the_cpu(models.resnet18(num_classes=10), 2, torch.contiguous_format)
+        assert any("binpool dropped cudnn engine" in str(warning.message) for warning in caught)

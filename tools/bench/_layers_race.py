@@ -1,0 +1,166 @@
+"""The measurements of `binpool bench layers`, printed as JSON.
+
+Each contender has its own process, because torch remembers its cuDNN plan for a shape, whether it came from
+benchmark mode or from a cap. All run on binpool's allocator, so that only the layers differ.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from binpool import alloc, layers
+
+from .. import models
+from ..console import progress
+from ..launch import device_label
+
+_WARM_UP_STEPS = 4
+_ADAM_STEPS = 10
+_SPARE = 64 << 20
+
+
+@dataclass(frozen=True)
+class Contender:
+    workspace: str | int | None = None  # None leaves torch's layers in place
+    benchmark: bool = False
+    fuse: bool = False
+    adam: bool = False
+    limit: int | None = None
+
+
+_CONTENDERS = {
+    "torch": Contender(),
+    "torch benchmark": Contender(benchmark=True),
+    "binpool": Contender("free"),
+    "binpool peak": Contender("peak"),
+    "binpool fused": Contender("free", fuse=True),
+}
+
+
+class Job:
+    """One contender's training run."""
+
+    def __init__(self, contender: Contender, layout: str, batch_size: int) -> None:
+        alloc.install(**({"limit": contender.limit} if contender.limit else {}))
+        torch.backends.cudnn.benchmark = contender.benchmark
+        memory_format = torch.channels_last if layout == "channels-last" else torch.contiguous_format
+        with torch.device("cuda"):
+            self.model = models.resnet50(num_classes=1000).to(memory_format=memory_format)  # type: ignore
+            self.images = torch.empty(batch_size, 3, 224, 224, memory_format=memory_format).normal_()
+            self.labels = torch.randint(1000, (batch_size,))
+        if contender.workspace is not None:
+            layers.configure(workspace=contender.workspace, tuning_seconds=math.inf)
+            layers.convert(self.model, fuse=contender.fuse)
+        parameters = self.model.parameters()
+        self.optimiser = torch.optim.Adam(parameters) if contender.adam else torch.optim.SGD(parameters, 0.01, 0.9)
+
+    def step(self) -> None:
+        self.optimiser.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = torch.nn.functional.cross_entropy(self.model(self.images), self.labels)
+        loss.backward()
+        self.optimiser.step()
+
+    def warm_up(self, steps: int) -> dict[str, Any] | None:
+        """The peaks of the first `steps`, or None if they do not fit."""
+        started = time.perf_counter()
+        try:
+            for _ in range(steps):
+                self.step()
+        except torch.OutOfMemoryError:
+            return None
+        torch.cuda.synchronize()
+        stats, seconds = alloc.stats(), time.perf_counter() - started
+        return {"peak_bytes": stats.peak_live_bytes, "held_bytes": stats.peak_held_bytes, "warm_up_seconds": seconds}
+
+    def time(self) -> tuple[float, float | None]:
+        """The host's time to queue a step, and the time of a step on the device."""
+        simulated = "BINPOOL_SIMULATE" in os.environ
+        clock = time.process_time if simulated else time.perf_counter  # a GPU's driver has busy threads
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self.step()  # warms the caches that the other contenders used
+        torch.cuda.synchronize()
+        started = clock()
+        self.step()
+        host = clock() - started
+        if simulated:
+            return host, None
+        start.record()  # behind that step, so that the host is ahead, as it is in training
+        self.step()
+        end.record()
+        end.synchronize()
+        return host, start.elapsed_time(end) / 1e3
+
+
+def _serve(pipe: Connection, *job_arguments: Any) -> None:
+    job = Job(*job_arguments)
+    while True:
+        method, *arguments = pipe.recv()
+        pipe.send(getattr(job, method)(*arguments))
+
+
+@contextmanager
+def _forked(*job_arguments: Any) -> Iterator[Any]:
+    """Yield a function that calls a method of a `Job` in a new process."""
+    ours, theirs = multiprocessing.Pipe()
+    child = multiprocessing.get_context("fork").Process(target=_serve, args=(theirs, *job_arguments), daemon=True)
+    child.start()
+    theirs.close()
+
+    def call(*message: Any) -> Any:
+        ours.send(message)
+        return ours.recv()
+
+    try:
+        yield call
+    finally:
+        child.kill()
+        child.join()
+
+
+def _race(layout: str, batch_size: int, rounds: int, bar: Any) -> dict[str, Any]:
+    chosen = {name: each for name, each in _CONTENDERS.items() if layout == "channels-last" or not each.fuse}
+    jobs, results = {}, {}
+    with ExitStack() as stack:
+        for name in bar.track(chosen, description=f"{layout}: warming up"):
+            jobs[name] = stack.enter_context(_forked(chosen[name], layout, batch_size))
+            results[name] = jobs[name]("warm_up", _WARM_UP_STEPS)
+            if results[name] is None:
+                sys.exit(f"{len(chosen)} copies of ResNet-50 do not fit on this card. Lower --batch-size.")
+        turns = bar.track(range(rounds), description=f"{layout}: timing")
+        times = [{name: job("time") for name, job in jobs.items()} for _ in turns]
+    for name, figures in results.items():
+        host, step = zip(*(turn[name] for turn in times), strict=True)
+        figures["host_seconds"] = statistics.median(host)
+        figures["step_seconds"] = None if step[0] is None else statistics.median(step)
+    return {"layout": layout, "contenders": results, "tight_card": _tight_card(layout, batch_size)}
+
+
+def _tight_card(layout: str, batch_size: int) -> dict[str, Any]:
+    with _forked(Contender(0, adam=True), layout, batch_size) as job:
+        card = job("warm_up", _ADAM_STEPS)["held_bytes"] + _SPARE
+    with _forked(Contender("free", adam=True, limit=card), layout, batch_size) as job:
+        return {"card_bytes": card, "finished": job("warm_up", _ADAM_STEPS) is not None}
+
+
+def main(batch_size: int, rounds: int, layouts: list[str]) -> None:
+    with progress() as bar:
+        races = [_race(layout, batch_size, rounds, bar) for layout in layouts]
+    print(json.dumps({"device": device_label(), "batch_size": batch_size, "rounds": rounds, "layouts": races}))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])

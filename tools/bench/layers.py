@@ -1,0 +1,87 @@
+"""`binpool bench layers`: ResNet-50 on binpool's layers beside `torch.nn` in default and benchmark mode."""
+
+from __future__ import annotations
+
+import json as json_text
+from enum import Enum
+from typing import Annotated, Any
+
+import typer
+
+from binpool.alloc import format_size
+
+from ..console import JsonFlag, show, show_json, table
+from ..launch import run_module
+
+
+class Layout(str, Enum):
+    both = "both"
+    contiguous = "contiguous"
+    channels_last = "channels-last"
+
+
+def command(
+    layout: Annotated[Layout, typer.Option(help="The memory format of the model and its input.")] = Layout.both,
+    batch_size: Annotated[int, typer.Option(min=2, help="Images of 224 x 224 in a step.")] = 128,
+    rounds: Annotated[int, typer.Option(min=1, help="Timed steps of each contender, taken in turn.")] = 30,
+    simulate: Annotated[bool, typer.Option("--simulate", help="Use the simulator even if there is a GPU.")] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Compare the peak memory, host time and, on a GPU, step time of ResNet-50 in bf16 autocast.
+
+    The first channels-last run compiles batch norm plans for a minute or more. The status is 1 if a target is missed.
+
+    Example: binpool bench layers --layout channels-last --batch-size 64
+    """
+    layouts = ["contiguous", "channels-last"] if layout is Layout.both else [layout.value]
+    arguments = (batch_size, rounds, *layouts)
+    printed = run_module(f"{__package__}._layers_race", *arguments, allocator="torch", simulate=simulate or None)
+    result = json_text.loads(printed.splitlines()[-1])
+    targets = [target for race in result["layouts"] for target in judge(race)]
+    if json:
+        show_json({"format": "binpool-bench-layers", "version": 1, **result, "targets": targets})
+    else:
+        show(*(_race_table(race, result) for race in result["layouts"]), _target_table(targets))
+    raise typer.Exit(int(any(target["met"] is False for target in targets)))
+
+
+def judge(race: dict[str, Any]) -> list[dict[str, Any]]:
+    """Each target of one layout. `met` is None for one that this device cannot measure."""
+    contenders = race["contenders"]
+
+    def ratio(name: str, ours: str, figure: str, peers: list[str], most: float) -> dict[str, Any]:
+        mine = contenders[ours][figure]
+        value = mine and mine / min(contenders[peer][figure] for peer in peers)
+        met = None if value is None else value <= most
+        return {"layout": race["layout"], "target": name, "ratio": value, "at_most": most, "met": met}
+
+    both = ["torch", "torch benchmark"]
+    targets = [
+        ratio('peak with workspace="peak", to the lower of torch\'s', "binpool peak", "peak_bytes", both, 1.0),
+        ratio("host time, to torch's", "binpool", "host_seconds", both[:1], 1.5),
+        ratio("step time, to torch's in benchmark mode", "binpool", "step_seconds", both[1:], 1.02),
+    ]
+    if "binpool fused" in contenders:
+        targets.append(ratio("fused step time, to the same", "binpool fused", "step_seconds", both[1:], 0.9))
+    name = "10 Adam steps with 64 MiB to spare over workspace=0"
+    met = race["tight_card"]["finished"]
+    return [*targets, {"layout": race["layout"], "target": name, "ratio": None, "at_most": None, "met": met}]
+
+
+def _race_table(race: dict[str, Any], result: dict[str, Any]) -> Any:
+    title = f"ResNet-50, batch {result['batch_size']}, {race['layout']}: {result['device']}"
+    made = table(title, "layers", "peak, tuning included", "warm-up", "host time", "step time")
+    for name, figures in race["contenders"].items():
+        times = [figures["host_seconds"], figures["step_seconds"]]
+        cells = ["not measured" if seconds is None else f"{seconds * 1e3:.1f} ms" for seconds in times]
+        made.add_row(name, format_size(figures["peak_bytes"]), f"{figures['warm_up_seconds']:.1f} s", *cells)
+    return made
+
+
+def _target_table(targets: list[dict[str, Any]]) -> Any:
+    made = table("Targets", "layout", "target", "ratio", "at most", "", left=2)
+    for target in targets:
+        numbers = ("" if target[key] is None else f"{target[key]:.3f}" for key in ("ratio", "at_most"))
+        verdict = {True: "met", False: "MISSED", None: "not measured"}[target["met"]]
+        made.add_row(target["layout"], target["target"], *numbers, verdict)
+    return made
