@@ -4,6 +4,7 @@ from .adapter import install, installed
 from .budget import available, cap, measure
 from .errors import DriverError, OutOfMemoryError, SetupError
 from .files import cache_dir, write_atomically
+from .recording import record
 from .sizes import format_size, parse_size
 from .standalone import CachingAllocator
 from .statistics import Stats, add_section, dump, stats, summary
@@ -24,6 +25,7 @@ __all__ = [
     "installed",
     "measure",
     "parse_size",
+    "record",
     "stats",
     "summary",
     "write_atomically",

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from binpool.alloc import SetupError
-from binpool.alloc.toolchain import NATIVE, build_library, torch_build
+from binpool.alloc.toolchain import NATIVE, build_against_torch
 
 from .. import sim
 from .contenders import Contender
@@ -30,10 +30,7 @@ class Trial:
 
 @cache
 def loop_library() -> Path:
-    torch = torch_build()
-    flags = [f"-isystem{torch.root / 'include'}", *torch.cuda_include_flags()]
-    link = [f"-L{torch.root / 'lib'}", "-lc10", "-lc10_cuda", "-pthread"]
-    return build_library("libbinpool_replay.so", [NATIVE / "replay" / "loop.cpp"], flags, link)
+    return build_against_torch("libbinpool_replay.so", [NATIVE / "replay" / "loop.cpp"], ["-pthread"])
 
 
 def trial(library: Path, program: Program, contender: Contender, capacity: int) -> Trial:

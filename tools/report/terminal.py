@@ -105,8 +105,9 @@ def _bins(bins: list[dict[str, Any]]) -> Table:
     title, rows = _largest("Bins", bins, "peak_live_bytes")
     made = table(title, "bin", "peak live", "live", "idle", "pending", "hits", "misses", left=0)
     for row in rows:
-        sizes = (format_size(row[f"{key}_bytes"]) for key in ("bin", "peak_live", "live", "idle", "pending"))
-        made.add_row(*sizes, f"{row['hits']:,}", f"{row['misses']:,}")
+        sizes = (format_size(row[f"{key}_bytes"]) for key in ("peak_live", "live", "idle", "pending"))
+        name = format_size(row["bin_bytes"]) if row["bin_bytes"] else "larger"  # than any of CUB's bins
+        made.add_row(name, *sizes, f"{row['hits']:,}", f"{row['misses']:,}")
     return made
 
 

@@ -61,7 +61,7 @@ function binsSection(bins) {
   const held = (row) => [["c0", row.live_bytes], ["c1", row.pending_bytes], ["other", row.idle_bytes]];
   const most = Math.max(...bins.map((row) => row.live_bytes + row.pending_bytes + row.idle_bytes));
   const columns = [
-    { title: "Bin", key: "bin_bytes", format: roundSize },
+    { title: "Bin", key: "bin_bytes", format: (bytes) => (bytes ? roundSize(bytes) : "larger") },
     { title: "Held", draw: (row) => bar(held(row), most) },
     { title: "Live", key: "live_bytes", format: size },
     { title: "Pending", key: "pending_bytes", format: size },
