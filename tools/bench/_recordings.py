@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import random
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from binpool import alloc
@@ -29,14 +31,22 @@ _HERE = Path(__file__).parent
 _SOURCES = (_HERE / "_programs.py", _HERE / "_networks.py", _HERE.parent / "models.py", Path(__file__))
 
 
-def recording(forks: Forks, name: str) -> Path:
+def recordings(names: Sequence[str], on_done: Callable[[], None] = lambda: None) -> dict[str, Path]:
+    """The trace of each program, from the cache if it is there."""
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:16]
-    path = alloc.cache_dir() / "traces" / f"torch-{torch_build().version}-{digest}" / f"{name}.trace"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as scratch:
-            forks.call(_record, name, scratch)
-    return path
+    folder = alloc.cache_dir() / "traces" / f"torch-{torch_build().version}-{digest}"
+    paths = {name: folder / f"{name}.trace" for name in names}
+    with ExitStack() as stack:
+        forks = None
+        for name, path in paths.items():
+            if not path.exists():
+                # Every optimiser imports dynamo, which takes longer than any of the programs.
+                forks = forks or stack.enter_context(Forks(also_import=["torch._dynamo"]))
+                folder.mkdir(parents=True, exist_ok=True)
+                with replacing(path) as scratch:
+                    forks.call(_record, name, scratch)
+            on_done()
+    return paths
 
 
 def _record(name: str, path: Path) -> None:

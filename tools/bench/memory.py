@@ -42,8 +42,9 @@ def command(
     from ._memory_targets import judge
 
     contenders = parse_contenders(allocator)
+    names = _checked(traces)
     with progress() as bar, Forks() as forks:
-        programs = _load(forks, traces, bar)
+        programs = _load(names, bar)
         task = bar.add_task("Finding the smallest cards", total=len(programs) * len(contenders))
         cards = [(program, int(TIGHT_CARD * program.peak_bytes)) for program in programs]
         outcomes = compare(forks, cards, contenders, lambda: bar.advance(task))
@@ -59,17 +60,26 @@ def command(
     raise typer.Exit(int(any(not target["met"] for target in targets)))
 
 
-def _load(forks: Forks, given: list[str] | None, bar: Progress) -> list[Program]:
-    from ..replay import Program
-    from ..traces import read
-    from ._recordings import NAMES, recording
+def _checked(given: list[str] | None) -> list[str]:
+    from ._recordings import NAMES
 
     for name in given or ():
         if name not in NAMES and not Path(name).expanduser().exists():
             raise UserError(f"{name} is neither a file nor a built-in program ({', '.join(NAMES)}).")
+    return list(dict.fromkeys(given or NAMES))
+
+
+def _load(names: list[str], bar: Progress) -> list[Program]:
+    from ..replay import Program
+    from ..traces import read
+    from ._recordings import NAMES, recordings
+
+    built_in = [name for name in names if name in NAMES]
+    task = bar.add_task("Recording the programs", total=len(built_in), visible=bool(built_in))
+    paths = recordings(built_in, lambda: bar.advance(task))
     programs = []
-    for name in bar.track(given or NAMES, description="Loading the programs"):
-        capture = read(recording(forks, name) if name in NAMES else name)
+    for name in bar.track(names, description="Reading the traces"):
+        capture = read(paths.get(name, name))
         short_name = capture.name.removesuffix(".gz").rsplit(".", 1)[0]
         programs.append(Program.of(short_name, chosen_timeline(capture, None)))
     return programs

@@ -14,7 +14,7 @@ import socket
 import subprocess
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn, TypeVar
 
@@ -42,14 +42,14 @@ def _environment() -> dict[str, str]:
 class Forks:
     """A context manager that owns the server. `call` may be used from many threads."""
 
-    def __init__(self) -> None:
+    def __init__(self, also_import: Sequence[str] = ()) -> None:
         environment = _environment()
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             # The first statement keeps the user's own random.py or torch/ in this folder from being imported.
             code = f"import sys; sys.path[:] = filter(None, sys.path); import {__name__} as m; m.serve()"
             self._server = subprocess.Popen(
-                [sys.executable, "-c", code],
+                [sys.executable, "-c", code, *_PRELOADED, *also_import],
                 env=environment,
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
@@ -85,7 +85,7 @@ class Forks:
 
 
 def serve() -> None:
-    for name in _PRELOADED:
+    for name in sys.argv[1:]:
         importlib.import_module(name)
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # callers learn of a child's end from its socket

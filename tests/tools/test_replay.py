@@ -1,0 +1,184 @@
+"""`binpool replay` and `binpool bench memory`. Their trials run on the simulator, with or without a GPU."""
+
+import contextlib
+import json
+import math
+import os
+
+import pytest
+
+from binpool.alloc import SetupError
+from binpool.tools import replay
+from binpool.tools.bench import _memory_targets, _recordings
+from binpool.tools.console import UserError
+from binpool.tools.replay import Forks, Program, compare, parse_contenders, search, speed
+from binpool.tools.traces import read
+from support.recordings import (
+    MIB,
+    entry,
+    failed_job,
+    freed,
+    run_command,
+    segment,
+    stats_dump,
+    write_csv,
+    write_snapshot,
+)
+
+
+@pytest.fixture(scope="module")
+def forks():
+    """One server for all the tests, and for the commands that they run."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BINPOOL_LIMIT", "2MiB")  # the user's settings must not reach the contenders
+        patch.setenv("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync")
+        with Forks() as server:
+            patch.setattr(replay, "Forks", lambda: contextlib.nullcontext(server))
+            yield server
+
+
+def program_of(path):
+    return Program.of(path.name, read(path).timelines[0])
+
+
+def roomy(forks, path, allocator):
+    [contender] = parse_contenders([allocator])
+    return forks.call(search.trial, search.loop_library(), program_of(path), contender, 80 << 30)
+
+
+def test_each_allocator_is_the_real_one(forks, tmp_path):
+    rows = [("alloc", 1, 100 * MIB, 0), ("free", 1), ("alloc", 2, 200 * MIB, 0)]
+    path = write_csv(tmp_path / "t", rows)
+    names = ["torch", "expandable", "cub", "cub:bin_growth=2,max_bin=30", "binpool:page_size=8MiB"]
+    trials = [roomy(forks, path, name) for name in names]
+    assert [trial.held_bytes // MIB for trial in trials] == [300, 200, 200, 256, 200]
+    # Two cudaMallocs; ten handles created, mapped and granted; two cudaMallocs and a cudaFree.
+    assert [trial.driver_ms for trial in trials[:3]] == [0.446, 0.690, 0.521]
+
+
+def test_a_use_delays_reuse_until_the_step_ends(forks, tmp_path):
+    def held_mib(*between):
+        rows = [("alloc", 1, 100 * MIB, 0), *between, ("alloc", 2, 100 * MIB, 0)]
+        return roomy(forks, write_csv(tmp_path / "t", rows), "torch").held_bytes // MIB
+
+    assert held_mib(("free", 1)) == 100
+    assert held_mib(("use", 1, "", 5), ("free", 1)) == 200
+    assert held_mib(("use", 1, "", 5), ("free", 1), ("step",)) == 100
+
+
+def test_streams_stay_distinct(forks, tmp_path):
+    rows = [row for stream in range(50) for row in (("alloc", 1, 20 * MIB, stream), ("free", 1))]
+    assert roomy(forks, write_csv(tmp_path / "t", rows), "torch").held_bytes == 50 * 20 * MIB
+
+
+def test_a_snapshot_is_replayed_from_its_starting_state(forks, tmp_path):
+    history = [entry("alloc", 3 << 32, 40 * MIB), *freed(2 << 32, 60 * MIB)]
+    segments = [segment(index << 32, (40 * MIB, "active_allocated")) for index in (1, 3)]
+    path = write_snapshot(tmp_path / "s", [*segments, segment(2 << 32, (60 * MIB, "inactive"))], history)
+    assert program_of(path).peak_bytes == roomy(forks, path, "torch").held_bytes == 140 * MIB
+
+
+def test_it_says_who_would_have_saved_a_failed_job(forks, tmp_path, capsys):
+    path = failed_job(tmp_path / "s")
+    status, output, _ = run_command(capsys, "replay", path, "--json", "--allocator", "cub,torch")
+    result = json.loads(output)
+    assert (status, result["card_bytes"], result["failed_request_bytes"]) == (0, 1034 * MIB, 300 * MIB)
+    assert [row["fits_card"] for row in result["allocators"]] == [True, False]
+    assert 1324 * MIB <= result["allocators"][1]["smallest_card_bytes"] <= 1330 * MIB
+    status, output, _ = run_command(capsys, "replay", path, "--allocator", "binpool")
+    assert status == 0 and "With binpool, this fits in 1.01 GiB." in output
+    status, output, _ = run_command(capsys, "replay", path, "--allocator", "binpool", "--memory", "1000 mb")
+    assert status == 1 and "With binpool, this does not fit" in output
+
+
+def test_the_search_finds_a_small_card_even_if_larger_ones_fail(tmp_path):
+    program = program_of(write_csv(tmp_path / "t", [("alloc", 1, 1000 * MIB, 0)]))
+
+    def smallest_mib(fits, held_mib):
+        return search.smallest_card(lambda card: fits(card // MIB), program, held_mib * MIB) // MIB
+
+    assert smallest_mib(lambda mib: mib == 1020 or mib >= 1500, 2000) == 1020
+    assert smallest_mib(lambda mib: mib >= 3333, 7000) == 3335  # past the scan, by bisection
+    assert smallest_mib(lambda mib: mib >= 1002, 1002) == 1002
+    assert smallest_mib(lambda mib: mib >= 1100, 1002) == 1100  # it needs more than it held with room
+
+
+def test_a_trial_that_dies_or_is_refused_is_an_error_and_the_server_goes_on(forks, tmp_path):
+    program = program_of(write_csv(tmp_path / "t", [("alloc", 1, MIB, 0)]))
+    with pytest.raises(SetupError, match="died"):
+        forks.call(os._exit, 3)
+    for name in ("binpool:colour=red", "torch:colour=red"):
+        with pytest.raises(UserError, match=f"--allocator {name}: .*colour"):
+            compare(forks, [(program, None)], parse_contenders([name]))
+    assert forks.call(abs, -1) == 1
+
+
+def test_bad_input_is_refused_before_any_work(tmp_path, capsys):
+    trace = write_csv(tmp_path / "t", [("alloc", 1, MIB, 0)])
+    (tmp_path / "dump").write_text(json.dumps(stats_dump()))
+    for arguments, complaint in [
+        (["replay", tmp_path / "dump"], "no allocations in it"),
+        (["replay", write_csv(tmp_path / "steps", [("step",)])], "allocates nothing"),
+        (["replay", failed_job(tmp_path / "s", request=2**63)], "needs 8.00 EiB at once"),
+        (["replay", trace, "--device", 2], "has no device 2, only 0"),
+        (["replay", trace, "--memory", "24"], "Give a unit"),
+        (["replay", trace, "--allocator", "jemalloc"], "Choose from: binpool, cub, torch, expandable"),
+        (["replay", trace, "--allocator", "cub:max_bin"], "OPTION=VALUE"),
+        (["bench", "memory", "resnet"], "neither a file nor a built-in program (resnet50,"),
+    ]:
+        status, output, errors = run_command(capsys, *arguments)
+        assert (status, output) == (2, "") and complaint in errors.splitlines()[-1]
+
+
+def test_the_benchmark_measures_a_file_and_its_status_follows_the_targets(
+    forks, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(speed, "_ROUNDS", 1)
+    monkeypatch.setattr(speed, "_ALLOCATIONS_IN_A_PASS", 300)
+    rows = [row for mib in (100, 200, 400) for row in (("alloc", 1, mib * MIB, 0), ("free", 1))]
+    path = write_csv(tmp_path / "growing.csv", rows)
+    status, output, _ = run_command(capsys, "bench", "memory", path, "--json")
+    result = json.loads(output)
+    [row] = result["programs"]
+    assert (row["program"], row["allocators"]["torch"]["held_bytes"]) == ("growing", 700 * MIB)
+    for name in ("binpool", "torch", "expandable"):
+        assert all(0 < row["allocators"][name]["nanoseconds"][threads] < math.inf for threads in "14")
+    assert len(result["targets"]) == 6 and status == (not all(target["met"] for target in result["targets"]))
+    arguments = ["bench", "memory", path, "--no-speed", "--allocator", "binpool:page_size=256MiB"]
+    status, output, _ = run_command(capsys, *arguments)
+    assert status == 1 and "1.280 / 1.280 / OOM" in output and "MISSED" in output
+
+
+def test_built_in_programs_are_recorded_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(_recordings.alloc, "cache_dir", lambda: tmp_path)
+    paths = _recordings.recordings(["graphs", "streams"])
+    programs = [program_of(path) for path in paths.values()]
+    assert [(program.peak_bytes > 1 << 30, program.streams) for program in programs] == [(True, 1), (True, 5)]
+    monkeypatch.setattr(_recordings, "Forks", None)
+    assert _recordings.recordings(["graphs", "streams"]) == paths
+
+
+def test_each_target_can_be_met_and_missed():
+    def verdicts(card, held, driver_ms, nanoseconds):
+        def figures(card, held, driver_ms, nanoseconds):
+            sizes = {"smallest_card_bytes": card * 2**34, "held_bytes": held * 2**34}
+            return {
+                **sizes,
+                "tight_driver_ms": driver_ms,
+                "nanoseconds": {"1": nanoseconds, "4": nanoseconds},
+            }
+
+        rival = figures(1.03, 1.5, 100, 1000)
+        allocators = {
+            "binpool": figures(card, held, driver_ms, nanoseconds),
+            "torch": rival,
+            "expandable": rival,
+        }
+        rows = [
+            {"program": "p", "peak_live_bytes": 2**34, "streams": n, "allocators": allocators} for n in (1, 4)
+        ]
+        return [target["met"] for target in _memory_targets.judge("binpool", rows)]
+
+    assert verdicts(1.03, 1.5, 89, 249) == [True] * 7
+    assert verdicts(1.04, 2.1, 91, 251) == [False] * 7
+    assert verdicts(1.033, 1.9, 89, 249) == [True, False, True, False, True, True, True]
