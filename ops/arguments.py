@@ -89,7 +89,20 @@ def adopt(out: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, device: t
     return out
 
 
-def overlaps(one: torch.Tensor, other: torch.Tensor) -> bool:
+def adopt_beside(
+    input: torch.Tensor, out: torch.Tensor, shape: Sequence[int], dtype: torch.dtype
+) -> torch.Tensor:
+    """`adopt`, for an output that is written while `input` is still being read."""
+    if isinstance(out, torch.Tensor) and out.numel() and _overlaps(out, input):
+        raise ValueError(
+            "out= shares memory with the input, which is read while the outputs are written. Give others."
+        )
+    adopt(out, shape, dtype, input.device)
+    torch.autograd.graph.increment_version(out)  # autograd does not see what Triton writes
+    return out
+
+
+def _overlaps(one: torch.Tensor, other: torch.Tensor) -> bool:
     """Whether the address ranges of two tensors with elements meet."""
 
     def end(tensor: torch.Tensor) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -87,8 +88,8 @@ class Plan:
         }
         for device, cost in sorted(costs.items(), key=lambda entry: -entry[1]):
             budget = Budget(settings.budget, device, outputs if device == self.home else 0)
-            if not budget.fits(size * cost):
-                size = budget.require(cost, f"{self.routine.name} of one matrix") // cost
+            allowed = budget.require(cost, f"{self.routine.name} of one matrix")
+            size = min(size, allowed // cost) if cost else size
         if settings.devices != (self.home,) or self.home.type == "cpu":
             size = min(size, _STREAMED_BYTES // max(self.operand_bytes + self.result_bytes, 1))
         elif settings.progress:
@@ -141,6 +142,8 @@ class _Crew:
         if len(members) == 1:
             self._drive(*members[0])
         elif members:
+            if gpus := [device for device, _, _ in self.members if device.type == "cuda"]:
+                _load_cuda_linalg(gpus[0])
             with ThreadPoolExecutor(len(members), "binpool-ops") as pool:
                 try:
                     for future in [pool.submit(self._drive, *member) for member in members]:
@@ -168,6 +171,12 @@ class _Crew:
             self.done += count
             if self.report is not None and count:
                 self.report(self.done, self.total)
+
+
+@functools.cache
+def _load_cuda_linalg(device: torch.device) -> None:
+    """torch loads these kernels at their first use, and fails if two threads are first together."""
+    torch.linalg.cholesky_ex(torch.ones(1, 1, dtype=torch.float32, device=device))
 
 
 @contextlib.contextmanager

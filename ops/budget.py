@@ -43,29 +43,34 @@ class Budget:
         self.outputs = outputs
 
     @cached_property
+    def _free(self) -> int:
+        return alloc.available(self.device.index) if self.device.type == "cuda" else host_available()
+
+    @property
     def bytes(self) -> int:
-        if self.given is not None:
-            return self.given
-        free = alloc.available(self.device.index) if self.device.type == "cuda" else host_available()
-        return max(int((free - self.outputs) * _USABLE_SHARE), 0)
+        return int((self._free - self.outputs) * _USABLE_SHARE) if self.given is None else self.given
 
     def fits(self, nbytes: int) -> bool:
         return (self.given is None and nbytes <= TRIFLE) or nbytes <= self.bytes
 
     def require(self, least: int, work: str) -> int:
-        """Return the budget in bytes, or raise if it is under `least`, which `work` needs."""
-        if self.fits(least):
-            return max(self.bytes, least)
-        needs = f"{work} needs at least {least} bytes ({alloc.format_size(least)}) of temporaries"
-        if self.given is not None:
+        """Return the budget in bytes, given that `work` needs `least`.
+
+        The default stretches to that: `least` is an upper bound, so let the allocator be the one to refuse.
+        A host would not refuse, but end the process later.
+        """
+        if self.given is not None and self.given < least:
             raise BudgetError(
-                f"budget={self.given} is too small: {needs}. Pass budget={least} or more.", least
+                f"budget={self.given} is too small. {work} needs at least {least} bytes "
+                f"({alloc.format_size(least)}) of temporaries: pass budget={least} or more.",
+                least,
             )
-        raise torch.OutOfMemoryError(
-            f"{self.device.type.upper()} out of memory. {needs}, but {self.device} has "
-            f"{alloc.format_size(self.bytes)} to spare after {alloc.format_size(self.outputs)} of outputs. "
-            "Free some tensors first."
-        )
+        if self.given is None and self.device.type == "cpu" and self.outputs > self._free:
+            raise torch.OutOfMemoryError(
+                f"The outputs take {alloc.format_size(self.outputs)}, and the host has "
+                f"{alloc.format_size(self._free)} free. Pass out= that is mapped from a file."
+            )
+        return max(self.bytes, least)
 
 
 def _field(path: Path, name: str) -> int:

@@ -38,6 +38,14 @@ def is_dry(device: torch.device) -> bool:
     )
 
 
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy a small host tensor to `device`, without waiting for the work that is queued there."""
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("This operation needs the host as it runs, so a CUDA graph cannot capture it.")
+    return tensor.to(device, non_blocking=True)
+
+
 def upload(numbers: list[int], device: torch.device, dtype: torch.dtype = torch.int64) -> torch.Tensor:
-    """A small tensor on `device`, made without waiting for the work that is queued there."""
-    return torch.tensor(numbers, dtype=dtype, device="cpu").to(device, non_blocking=True)
+    if len(numbers) == 1:
+        return torch.full((1,), numbers[0], dtype=dtype, device=device)
+    return send(torch.tensor(numbers, dtype=dtype, device="cpu"), device)

@@ -16,10 +16,12 @@ _SORTED_IN_PLACE = 4096  # on CUDA, one thread block sorts a row this short
 
 def sort(like: torch.Tensor, rows: int, length: int) -> int:
     size = like.itemsize
-    if like.is_cuda and length > LONGEST_SORT:
+    if like.is_cpu:
+        return (rows * (size + 8) + min(rows, torch.get_num_threads()) * 17) * length
+    if length > LONGEST_SORT:
         return _NEVER
     copies = (not like.is_contiguous()) + (like.dtype == torch.bool)
-    if like.is_cuda and length <= _SORTED_IN_PLACE:
+    if length <= _SORTED_IN_PLACE:
         return rows * length * ((1 + copies) * size + 8) + 8 * length
     if rows == 1:
         return length * ((2 + copies) * size + 25)

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from . import radix
-from .device import is_dry, passes_for, upload
+from .device import is_dry, passes_for, send, upload
 from .keys import Order, bits_of
 
 LONGEST_SORT = 2**31 - 1
@@ -92,7 +92,7 @@ def _sample(row: torch.Tensor, order: Order, size: int, seed: int) -> np.ndarray
     places *= len(row) / size
     positions = torch.from_numpy(places.astype(np.int64)).clamp_(max=len(row) - 1)
     del places
-    keys = order.keys(bits_of(row).gather(0, positions.to(row.device, non_blocking=True)).cpu()).numpy()
+    keys = order.keys(bits_of(row).gather(0, send(positions, row.device)).cpu()).numpy()
     keys.sort()
     return keys
 

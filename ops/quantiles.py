@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+import math
 
 import torch
 
 from . import footprints
 from .arguments import is_differentiated, is_ours, unpack_out
 from .budget import Size
-from .device import is_dry, upload
+from .device import is_dry, send, upload
 from .gradients import Pair
 from .selection import Selection
+from .sharded import is_dtensor
 
 _FLOAT32_INTEGERS = 1 << 24
 _TORCH_BYTES = 64  # for one quantile of one row: ranks, neighbours and weights
@@ -37,18 +38,28 @@ def quantile(
     native = functools.partial(torch.quantile, dim=dim, keepdim=keepdim, interpolation=interpolation, out=out)
     if not is_ours(input) or (isinstance(q, torch.Tensor) and (q.device != input.device or not q.numel())):
         return native(input, q)
-    count = q.numel() if isinstance(q, torch.Tensor) else 1
+    if is_dtensor(input) and is_dtensor(q):
+        q = q.full_tensor()  # type: ignore[union-attr]
+    leading = tuple(q.shape) if isinstance(q, torch.Tensor) else ()
     job = Selection("quantile", input, dim, keepdim, budget, out)
 
     def footprint(like: torch.Tensor, rows: int, length: int) -> int:
-        return footprints.sort(like, rows, length) + rows * count * _TORCH_BYTES
+        return footprints.sort(like, rows, length) + rows * math.prod(leading) * _TORCH_BYTES
 
     if job.length <= _FLOAT32_INTEGERS and job.suits_torch(footprint):
         return native(input, q)
     (out,) = unpack_out(out, 1, input, q)
     neighbours = _Neighbours(_positions(q, job.length, input.dtype, interpolation), interpolation, job.local)
-    leading = q.ndim if isinstance(q, torch.Tensor) else 0
-    return job.finish(_compute(job, neighbours, is_differentiated(input, q), leading), leading, out)
+    how = (neighbours.ranks, neighbours.by_sorting, footprints.sort, True)
+    if is_differentiated(input, q):
+        values, _ = job.differentiable(lambda: job.collect(*how))
+        return job.finish(neighbours.interpolate(values).reshape((*leading, *job.batch)), len(leading))
+    job.budget.outputs = job.height * math.prod(leading) * input.itemsize if out is None else 0
+    blocks = job.blocks(*how)
+    result = job.destination(out, leading, input.dtype)
+    for place, values, _ in blocks:
+        (result if leading else result[None])[(slice(None), *place)] = neighbours.interpolate(values)
+    return job.finish(result, len(leading)) if out is None else out
 
 
 @functools.cache
@@ -77,9 +88,9 @@ class _Neighbours:
         wanted = torch.stack([rounding(positions.detach()) for rounding in roundings])
         ranks, columns = wanted.long().unique(return_inverse=True)
         self.ranks: list[int] = ranks.tolist()
-        self.columns = columns.to(like.device, non_blocking=True)
+        self.columns = send(columns, like.device)
         weights = positions - wanted[0] if interpolation == "linear" else torch.full_like(positions, 0.5)
-        self.weights = weights.to(like.dtype).to(like.device, non_blocking=True)
+        self.weights = send(weights.to(like.dtype), like.device)
 
     def by_sorting(self, rows: torch.Tensor) -> Pair:
         ranks = upload(self.ranks, rows.device)
@@ -92,17 +103,3 @@ class _Neighbours:
         """From `[*batch, rank]` to `[quantile, *batch]`."""
         below, *above = (values.index_select(-1, columns) for columns in self.columns)
         return (below.lerp(above[0], self.weights) if above else below).movedim(-1, 0)
-
-
-def _compute(job: Selection, neighbours: _Neighbours, differentiated: bool, leading: int) -> Any:
-    count = len(neighbours.weights)
-    job.budget.outputs = job.height * count * job.local.itemsize
-    how = (neighbours.ranks, neighbours.by_sorting, footprints.sort, True)
-    if differentiated:
-        result = neighbours.interpolate(job.differentiable(lambda: job.collect(*how))[0])
-    else:
-        blocks = job.blocks(*how)
-        result = job.local.new_empty((count, *job.batch))
-        for place, values, _ in blocks:
-            result[(slice(None), *place)] = neighbours.interpolate(values)
-    return result if leading else result.squeeze(0)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from . import footprints, radix
-from .arguments import adopt, check_dtype, is_differentiated, is_ours, unpack_out, wrap_dim
+from .arguments import adopt_beside, check_dtype, is_differentiated, is_ours, unpack_out, wrap_dim
 from .boxes import boxes, in_memory_order
 from .budget import TRIFLE, Budget, Size
 from .gradients import Pair, Picked, SharedAmongTies
@@ -68,7 +68,7 @@ def median(
         return native(input)
     check_dtype(torch.median, input.dtype, 0)
     job = Selection("median", input, dim, keepdim, budget, out)
-    if job.suits_torch(footprints.sort if dim is None else footprints.kthvalue):
+    if job.suits_torch(footprints.sort if dim is None and input.is_cuda else footprints.kthvalue):
         return native(input)
     middle = (job.length - 1) // 2
     if dim is not None:
@@ -96,6 +96,8 @@ class Selection:
         self.name, self.shape, self.keepdim, self.out = name, tuple(input.shape), keepdim, out
         self.dim = None if dim is None else wrap_dim(dim, input.ndim)
         self.length = input.numel() if self.dim is None else self.shape[self.dim]
+        self.reduced = range(input.ndim) if self.dim is None else [self.dim]
+        self.remaining = [dim for dim in range(input.ndim) if keepdim or dim not in self.reduced]
         self.layout, self.split = None, WHOLE
         if is_dtensor(input):
             refuse_out(out, name)
@@ -104,7 +106,7 @@ class Selection:
         self.local = in_memory_order(input) if self.dim is None else input.movedim(self.dim, -1)
         self.batch = () if self.dim is None else tuple(self.local.shape[:-1])
         self.height = math.prod(self.batch)
-        self.budget = Budget(budget, input.device, self.height * (input.itemsize + 8))
+        self.budget = Budget(budget, input.device, self.height * (input.itemsize + 8) * (out is None))
 
     def _ceiling(self) -> int:
         if self.budget.given is not None:
@@ -116,9 +118,10 @@ class Selection:
 
     def suits_torch(self, footprint: Footprint) -> bool:
         """Whether torch's operation on the whole input fits the budget and is the faster."""
+        if self.layout is not None or not self._torch_is_faster():
+            return False
         needed = footprint(self.local, self.height, self.length) - self.budget.outputs
-        fits = needed <= self._ceiling() and self.budget.fits(needed)
-        return fits and self.layout is None and self._torch_is_faster()
+        return needed <= self._ceiling() and self.budget.fits(needed)
 
     def blocks(
         self, ranks: Sequence[int], native: Native | None, footprint: Footprint, nan_wins: bool
@@ -153,12 +156,21 @@ class Selection:
         return ((box.slices, *find(data[box.slices])) for box in cuts)
 
     def collect(
-        self, ranks: Sequence[int], native: Native | None, footprint: Footprint, nan_wins: bool
+        self,
+        ranks: Sequence[int],
+        native: Native | None,
+        footprint: Footprint,
+        nan_wins: bool,
+        out: Sequence[torch.Tensor | None] = (None, None),
     ) -> Pair:
-        """The values and indices of `ranks` in all rows."""
+        """The values and indices of `ranks` in all rows. `out` is for a single rank."""
         blocks = self.blocks(ranks, native, footprint, nan_wins)
-        values = self.local.new_empty((*self.batch, len(ranks)))
-        indices = torch.empty_like(values, dtype=torch.int64)
+        values, indices = (
+            self.local.new_empty((*self.batch, len(ranks)), dtype=dtype)
+            if given is None
+            else self.destination(given, (), dtype)[..., None]
+            for given, dtype in zip(out, (self.local.dtype, torch.int64), strict=True)
+        )
         for place, *found in blocks:
             values[place], indices[place] = found
         return values, indices
@@ -169,23 +181,29 @@ class Selection:
     def one_per_row(self, rank: int, native: Callable[..., Any], nan_wins: bool) -> list[torch.Tensor]:
         given = unpack_out(self.out, 2, self.local)
         along_last = functools.partial(native, dim=-1, keepdim=True)
-        compute = functools.partial(self.collect, [rank], along_last, footprints.kthvalue, nan_wins)
+        compute = functools.partial(self.collect, [rank], along_last, footprints.kthvalue, nan_wins, given)
         found = self.differentiable(compute) if is_differentiated(self.local) else compute()
-        return [self.finish(result.squeeze(-1), 0, out) for result, out in zip(found, given, strict=True)]
+        return [self.finish(result.squeeze(-1), 0) for result in found] if self.out is None else given
 
-    def finish(self, result: torch.Tensor, leading: int, out: torch.Tensor | None = None) -> Any:
+    def _result_shape(self, leading: Sequence[int]) -> tuple[int, ...]:
+        return (*leading, *(1 if dim in self.reduced else self.shape[dim] for dim in self.remaining))
+
+    def destination(
+        self, out: torch.Tensor | None, leading: Sequence[int], dtype: torch.dtype
+    ) -> torch.Tensor:
+        """Where to write `[*leading, *batch]`: a new tensor, or a view of `out`."""
+        if out is None:
+            return self.local.new_empty((*leading, *self.batch), dtype=dtype)
+        return adopt_beside(self.local, out, self._result_shape(leading), dtype).view((*leading, *self.batch))
+
+    def finish(self, result: torch.Tensor, leading: int) -> Any:
         """Turn `[*leading dimensions, *batch]` into what the caller gets."""
-        reduced = range(len(self.shape)) if self.dim is None else [self.dim]
-        remaining = [dim for dim in range(len(self.shape)) if self.keepdim or dim not in reduced]
-        for dim in reduced if self.keepdim else ():
+        for dim in self.reduced if self.keepdim else ():
             result = result.unsqueeze(leading + dim)
-        if out is not None:
-            return adopt(out, result.shape, result.dtype, result.device).copy_(result)
         if self.layout is None:
             return result
-        shape = [*result.shape[:leading], *(1 if dim in reduced else self.shape[dim] for dim in remaining)]
         dims = [
-            None if dim is None or dim in reduced else leading + remaining.index(dim)
+            None if dim is None or dim in self.reduced else leading + self.remaining.index(dim)
             for dim in self.layout.dims
         ]
-        return self.layout.wrap(result, shape, dims)
+        return self.layout.wrap(result, self._result_shape(result.shape[:leading]), dims)

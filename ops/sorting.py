@@ -13,7 +13,16 @@ from typing import Any
 import torch
 
 from . import footprints, partition, radix
-from .arguments import adopt, check_dtype, is_differentiated, is_ours, overlaps, resized, unpack_out, wrap_dim
+from .arguments import (
+    adopt,
+    adopt_beside,
+    check_dtype,
+    is_differentiated,
+    is_ours,
+    resized,
+    unpack_out,
+    wrap_dim,
+)
 from .boxes import boxes
 from .budget import Budget, Size
 from .gradients import Picked, Sorted
@@ -186,16 +195,11 @@ class _Job:
         shape, given = resized(self.input.shape, self.dim, self.kept), iter(self.given)
 
         def make(dtype: torch.dtype, out: torch.Tensor | None) -> torch.Tensor:
-            if out is None and self.footprint is footprints.sort:
+            if out is not None:
+                return adopt_beside(self.input, out, shape, dtype)
+            if self.footprint is footprints.sort:  # torch keeps the input's layout here, and not in topk
                 return torch.empty_like(self.input, dtype=dtype)
-            if out is None:
-                return self.input.new_empty(shape, dtype=dtype)
-            if overlaps(adopt(out, shape, dtype, self.input.device), self.input):
-                raise ValueError(
-                    "out= shares memory with the input, which is read while the outputs are written. "
-                    f"Give other tensors, or a budget of {self._torch_bytes(self.rows)} bytes."
-                )
-            return out
+            return self.input.new_empty(shape, dtype=dtype)
 
         return tuple(None if dtype is None else make(dtype, next(given)) for dtype in self.dtypes)
 

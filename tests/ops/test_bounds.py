@@ -44,7 +44,7 @@ def assert_within(budget, call, device=0):
 @pytest.mark.parametrize("device", ["cpu", CUDA])
 @pytest.mark.parametrize("kind", ["normal", "equal", "few", "sorted", "heavy tail", "half equal"])
 def test_any_data_stays_in_the_budget(kind, device):
-    x = data(kind, (130_000,)).to(device)
+    x = data(kind, (300_000,)).to(device)
     budget = x.nbytes // 2
     assert_within(budget, lambda: ops.sort(x, budget=budget), device)
     assert_within(budget, lambda: ops.topk(x, len(x) // 3, budget=budget), device)
@@ -93,10 +93,20 @@ def test_other_dtypes_and_a_gpu_without_triton(dtype, with_triton, launches, mon
 
 
 @DRY
+def test_rows_too_long_for_torch(launches):
+    x = torch.empty(2**31 + 5, dtype=torch.int8, device="cuda")
+    assert_within(4 << 30, lambda: ops.sort(x, budget="4GiB"))
+    assert ops.sort(x, indices=False).shape == x.shape
+    assert ops.kthvalue(x, 2**31 + 1).values.shape == ()
+
+
+@DRY
 def test_many_quantiles_and_tiny_rows(launches):
     x, q = torch.empty(10_000_000, 4, device="cuda"), torch.empty(3, device="cuda")
     assert_within(0.04 * x.nbytes, lambda: ops.quantile(x, q, 1))
     assert_within(0.04 * x.nbytes, lambda: ops.median(x[:, :3], 1))
+    out = x.new_empty(len(x)), x.new_empty(len(x), dtype=torch.int64)
+    assert_within(0.04 * x.nbytes, lambda: ops.median(x[:, :3], 1, out=out)[:0])
     rows = radix.Rows(x, 0, radix.Order(x.dtype))
     assert_within(1 << 20, lambda: radix.select(rows, range(1000), 1 << 20))
 
@@ -163,8 +173,24 @@ def test_the_default_budget_is_what_is_free(allocator, launches):
     assert shapes == [x.shape, x.shape, ()]
     A = torch.empty(700_000, 40, 40, device="cuda")
     assert ops.det(A).shape == (700_000,)
-    with pytest.raises(torch.OutOfMemoryError, match=r"^CUDA out of memory\..* after 4\.47 GiB of outputs"):
+    with pytest.raises(torch.OutOfMemoryError, match="^CUDA out of memory"):
         ops.sort(x)
+
+
+def test_outputs_that_the_host_cannot_hold_are_refused_at_once():
+    A = torch.eye(40).expand(10**12, 40, 40)
+    with pytest.raises(torch.OutOfMemoryError, match="Pass out= that is mapped from a file"):
+        ops.cholesky(A)
+
+
+@pytest.mark.device(simulated=True)
+def test_a_graph_captures_selection_and_refuses_a_long_sort(launches):
+    x = torch.empty(1_000_000, device="cuda")
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        ops.median(x)
+        with pytest.raises(RuntimeError, match="cannot capture"):
+            ops.sort(x, budget="2MiB")
+    assert launches == ["count_digits"] * 4
 
 
 def operands_for(name, A):

@@ -58,6 +58,36 @@ def test_partition(kind, buckets, triton_passes):
     assert not values[-9:].any() and not indices[-9:].any()
 
 
+@pytest.mark.device(compute=True, simulated=True)
+def test_positions_and_places_past_32_bits(triton_passes, monkeypatch):
+    """Only the last program runs, and memory that is never touched costs the simulator nothing."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    def last_program(*_):
+        builder.grid_idx = tuple(extent - 1 for extent in builder.grid_dim)
+
+    monkeypatch.setattr(builder, "set_grid_idx", last_program)
+    start, order, tail = 2**32, Order(torch.int8), data("bits", (500,), torch.int8)
+    row = torch.empty(start + len(tail), dtype=torch.int8, device="cuda")
+    row[start:] = tail
+    splitters = torch.zeros(1, dtype=torch.int8, device="cuda")
+    counts = triton_passes.count_buckets(row, order, splitters, 1 << 20)
+    negative = int((tail < 0).sum())
+    assert counts[-1].tolist() == [negative, len(tail) - negative]
+
+    values, indices = torch.empty_like(row), torch.empty_like(row, dtype=torch.int64)
+    starts = torch.tensor([start, start + negative], device="cuda").repeat(len(counts), 1)
+    triton_passes.scatter_buckets(row, order, splitters, starts, len(row), values, indices, 1 << 20)
+    expected = (tail >= 0).argsort(stable=True)
+    assert_equal(indices[start:], start + expected)
+    assert_equal(values[start:], tail[expected])
+
+    counts = torch.zeros(1, DIGITS, dtype=torch.int64, device="cuda")
+    first = torch.full_like(counts, 2**62)
+    triton_passes.count_digits(row[None], order, 0, None, counts, None, first, 0)
+    assert first[0, int(tail[0]) + 128] == start
+
+
 @pytest.mark.parametrize(
     "target",
     [

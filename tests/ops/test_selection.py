@@ -149,6 +149,10 @@ def test_out(device, by_radix):
     assert_equal(out[1], x.kthvalue(3).indices)
     assert ops.quantile(x, 0.0, 1, out=out[0]) is out[0]
     assert_equal(out[0], x.amin(1))
+    kept = torch.empty(0, device=device)
+    assert_equal(
+        ops.quantile(x, x.new_tensor([0, 1]), keepdim=True, out=kept), torch.stack(x.aminmax()).view(2, 1, 1)
+    )
     with pytest.raises(RuntimeError, match="automatic differentiation"):
         ops.median(x.requires_grad_(), 1, out=out)
 

@@ -159,6 +159,14 @@ def test_out(device):
     assert_equal(x, before)
 
 
+def test_inference_tensors(device):
+    with torch.inference_mode():
+        x = data("normal", (2000,)).to(device)
+        out = ops.sort(x, out=torch.empty_like(x), indices=False, budget=6000)
+    assert_equal(ops.sort(x, indices=False, budget=6000), out)
+    assert_equal(out, x.sort().values)
+
+
 def test_bad_arguments(device):
     x = torch.zeros(5000, device=device)
     with pytest.raises(IndexError, match="Dimension out of range"):
