@@ -173,7 +173,7 @@ def test_the_default_budget_is_what_is_free(allocator, launches):
     assert shapes == [x.shape, x.shape, ()]
     A = torch.empty(700_000, 40, 40, device="cuda")
     assert ops.det(A).shape == (700_000,)
-    with pytest.raises(torch.OutOfMemoryError, match="^CUDA out of memory"):
+    with pytest.raises(torch.OutOfMemoryError, match=r"^CUDA out of memory"):
         ops.sort(x)
 
 

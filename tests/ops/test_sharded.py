@@ -143,7 +143,8 @@ def member(rank, shape, device, store, checks, errors):
 
 
 def run(shape, device, store, *checks):
-    import torch.distributed.tensor  # once, before the forks
+    import torch._dynamo  # slow imports: once, before the forks
+    import torch.distributed.tensor
 
     context = multiprocessing.get_context("fork")
     errors = context.Queue()
