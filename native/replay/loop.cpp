@@ -29,9 +29,10 @@ struct Program {
   int streams = 1;
 
   explicit Program(std::span<const Instruction> given) : instructions(given.begin(), given.end()) {
-    std::vector<uint32_t> slot_of(given.size()), spare;
+    std::vector<uint32_t> slot_of, spare;
     for (Instruction& each : instructions) {
       streams = std::max(streams, each.stream + 1);
+      if (each.block >= slot_of.size()) slot_of.resize(each.block + 1);
       if (each.op == kAlloc) {
         if (spare.empty()) spare.push_back(slots++);
         slot_of[each.block] = spare.back();

@@ -4,8 +4,10 @@ import contextlib
 import json
 import math
 import os
+import random
 
 import pytest
+import torch
 
 from binpool.alloc import SetupError
 from binpool.tools import replay
@@ -76,6 +78,27 @@ def test_a_snapshot_is_replayed_from_its_starting_state(forks, tmp_path):
     segments = [segment(index << 32, (40 * MIB, "active_allocated")) for index in (1, 3)]
     path = write_snapshot(tmp_path / "s", [*segments, segment(2 << 32, (60 * MIB, "inactive"))], history)
     assert program_of(path).peak_bytes == roomy(forks, path, "torch").held_bytes == 140 * MIB
+
+
+@pytest.mark.device(allocator="torch", memory="1GiB")
+def test_a_real_failure_is_repeated_from_the_recorded_cache(tmp_path, capsys):
+    """The history is too short to show how torch's cache came to be in pieces."""
+    draw, streams, kept = random.Random(0), [torch.cuda.current_stream(), torch.cuda.Stream()], []
+    torch.cuda.memory._record_memory_history(max_entries=30, stacks="python")
+    with contextlib.suppress(torch.OutOfMemoryError):
+        while True:
+            with torch.cuda.stream(draw.choice(streams)):
+                kept.append(torch.empty(int(2 ** draw.uniform(10, 24.5)), device="cuda"))
+            if draw.random() < 0.7:
+                kept.pop(draw.randrange(len(kept)))
+    torch.cuda.memory._dump_snapshot(tmp_path / "s")
+    [timeline] = read(tmp_path / "s").timelines
+    assert timeline.live[-1] == sum(tensor.nbytes for tensor in kept)
+    assert timeline.held[-1] == torch.cuda.memory_reserved()
+    result = json.loads(run_command(capsys, "replay", tmp_path / "s", "--json", "--allocator", "torch")[1])
+    assert result["card_bytes"] == 1 << 30
+    verdicts = {row["allocator"]: row["fits_card"] for row in result["allocators"]}
+    assert verdicts == {"torch": True, "torch (recorded cache)": False}
 
 
 def test_it_says_who_would_have_saved_a_failed_job(forks, tmp_path, capsys):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from ..traces import Capture, Timeline
 
 _SMALLEST_CARD, _LARGEST_CARD = 2 << 20, 4 << 40
+_REBUILT = "torch (recorded cache)"
 
 AllocatorOption = Annotated[
     list[str] | None,
@@ -52,6 +54,7 @@ def command(
     Example: binpool replay snapshot.pickle --memory 24GiB
     """
     from ..replay import Forks, Program, compare, parse_contenders
+    from ..replay.recorded_cache import with_recorded_cache
     from ..report.failure import room_bytes
     from ._reading import read_with_progress
 
@@ -62,10 +65,16 @@ def command(
     program = Program.of(capture.name, timeline)
     if card is None and (room := room_bytes(capture, timeline)) is not None:
         card = min(max(room, _SMALLEST_CARD), _LARGEST_CARD)
-    with progress() as bar:
-        task = bar.add_task("Replaying", total=len(contenders))
-        with Forks() as forks:
-            [outcomes] = compare(forks, [(program, card)], contenders, lambda: bar.advance(task))
+    default_torch = [each for each in contenders if each.label == "torch"]
+    rebuilt = with_recorded_cache(program, timeline) if default_torch else None
+    with progress() as bar, Forks() as forks:
+        advance = partial(bar.advance, bar.add_task("Replaying", total=len(contenders) + bool(rebuilt)))
+        [outcomes] = compare(forks, [(program, card)], contenders, advance)
+        if rebuilt:
+            [truer] = compare(forks, [(rebuilt, card)], default_torch, advance)[0].values()
+            rows = list(outcomes.items())
+            rows.insert(list(outcomes).index("torch"), (_REBUILT, truer))
+            outcomes = dict(rows)
     result = _result(capture, timeline, program, card, outcomes)
     if json:
         show_json(result)
@@ -123,11 +132,11 @@ def _result(
             }
             for label, outcome in outcomes.items()
         ],
-        "notes": [*capture.notes, *_caveats(capture, timeline, program)],
+        "notes": [*capture.notes, *_caveats(capture, timeline, _REBUILT in outcomes)],
     }
 
 
-def _caveats(capture: Capture, timeline: Timeline, program: Program) -> Iterator[str]:
+def _caveats(capture: Capture, timeline: Timeline, rebuilt: bool) -> Iterator[str]:
     from ..replay.program import MAX_STREAMS
     from ..traces import Op
 
@@ -138,6 +147,8 @@ def _caveats(capture: Capture, timeline: Timeline, program: Program) -> Iterator
             f"The recording begins with {earlier:,} blocks live. Each allocator gets those first, without "
             "the fragmentation that the earlier work left."
         )
+    if rebuilt:
+        yield f"Only {_REBUILT} keeps it: that begins with every segment and gap that the job had."
     if len(timeline.where(Op.UNMAP)):
         yield "The recorded job gave memory back to the driver at times. Here each allocator decides when."
     if timeline.failure is not None:

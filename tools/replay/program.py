@@ -16,6 +16,11 @@ MAX_PEAK_BYTES = 1 << 40
 INSTRUCTION = np.dtype([("op", "<u2"), ("stream", "<u2"), ("block", "<u4"), ("bytes", "<u8")])
 
 
+def replayed_streams(events: np.ndarray) -> np.ndarray:
+    streams = events["stream"].astype(np.int64)
+    return np.where(streams > 0, (streams - 1) % (MAX_STREAMS - 1) + 1, 0)
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     name: str
@@ -41,9 +46,8 @@ class Program:
         instructions = np.empty(len(events), INSTRUCTION)
         for column in ("op", "block", "bytes"):
             instructions[column] = events[column]
-        streams = events["stream"].astype(np.int64)
-        instructions["stream"] = np.where(streams > 0, (streams - 1) % (MAX_STREAMS - 1) + 1, 0)
-        return cls(name, instructions, peak, len(np.unique(streams[events["op"] == Op.ALLOC])))
+        instructions["stream"] = replayed_streams(events)
+        return cls(name, instructions, peak, len(np.unique(events["stream"][events["op"] == Op.ALLOC])))
 
     @property
     def allocations(self) -> int:

@@ -51,6 +51,7 @@ class Timeline:
     device: int
     events: np.ndarray
     start: int = 0
+    plain_segments: bool = False  # each MAP is a segment of torch's allocator that cannot grow
 
     def where(self, *ops: Op) -> np.ndarray:
         return np.flatnonzero(np.isin(self.events["op"], ops))

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from . import pickles
@@ -44,6 +44,7 @@ class _Device:
     history: list[_Entry] = field(default_factory=list)
     segments: list[_Entry] = field(default_factory=list)  # at the end
     blocks: list[_Entry] = field(default_factory=list)  # at the end: ALLOC if live, else PENDING
+    expandable: bool = False
 
 
 def read(source: Source) -> Capture:
@@ -86,12 +87,13 @@ class _Parser:
         for number, history in enumerate(
             self._each(snapshot.get("device_traces", []), "device_traces", list)
         ):
-            entries = self._device(number).history
+            device = self._device(number)
             for entry in self._each(history, "", dict):
                 if type(action := entry.get("action")) is not str:
                     raise Damaged(f"'action' is {brief(action)}, not text")
                 if (op := _OPS.get(action)) is not None:  # the others are annotations
-                    entries.append(self._entry(op, entry))
+                    device.history.append(self._entry(op, entry))
+                    device.expandable |= action.endswith("map")
 
     def _each(self, items: Any, name: str, kind: type) -> Iterator[Any]:
         if type(items) is not list:
@@ -115,6 +117,7 @@ class _Parser:
     def _segment(self, segment: dict[str, Any]) -> None:
         device = self._device(_count(segment, "device", 0))
         address, stream = _count(segment, "address"), _count(segment, "stream", 0)
+        device.expandable |= segment.get("is_expandable") is True
         device.segments.append(_Entry(Op.MAP, address, _count(segment, "total_size"), stream))
         for block in self._each(segment.get("blocks"), ".blocks", dict):
             address, size = _count(block, "address", address), _count(block, "size")
@@ -182,8 +185,11 @@ def _starting_state(device: _Device) -> Iterator[_Entry]:
             changes.append((entry.address, entry.nbytes, -1 if entry.op is Op.MAP else 1))
         elif entry.op is not Op.OOM:
             first_seen.setdefault(entry.address, entry)
+    # A segment keeps its stream, so its first mention gives that.
+    mentions = [*(entry for entry in device.history if entry.op is Op.UNMAP), *device.segments]
+    streams = {entry.address: entry.stream for entry in reversed(mentions)}
     for start, end in covered(changes):
-        yield _Entry(Op.MAP, start, end - start, 0)
+        yield _Entry(Op.MAP, start, end - start, streams.get(start, 0))
     # A block was there from the start if the history first meets it being freed, or never meets it.
     blocks = [(block, block.op is Op.PENDING) for block in device.blocks if block.address not in first_seen]
     blocks += [(entry, entry.op is Op.FREE) for entry in first_seen.values() if entry.op is not Op.ALLOC]
@@ -214,7 +220,7 @@ def _timeline(number: int, device: _Device, capture: Capture) -> Timeline:
         )
     if gaps:
         capture.notes.append(f"Device {number}'s history has gaps: {gaps:,} events do not follow from it.")
-    return builder.finish()
+    return replace(builder.finish(), plain_segments=not device.expandable)
 
 
 def _add(builder: Builder, entry: _Entry) -> bool:
@@ -230,5 +236,5 @@ def _add(builder: Builder, entry: _Entry) -> bool:
         if known:
             builder.touch(op, address, 0, time_us)
         return not known
-    builder.mark(op, nbytes, address, stream if op is Op.OOM else 0, frame, time_us)
+    builder.mark(op, nbytes, address, stream, frame, time_us)
     return False

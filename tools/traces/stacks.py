@@ -86,7 +86,7 @@ class Stacks:
 def place(frame: Frame) -> str:
     if frame.file in (BACKWARD, EARLIER):
         return f"({frame.file[1:-1]})"
-    return f"{short_path(frame.file)}:{frame.line}" if frame.file else "(no stack recorded)"
+    return f"{short_path(frame.file)}:{frame.line}" if frame.file else "(no Python stack)"
 
 
 def short_path(file: str) -> str:
