@@ -53,7 +53,6 @@ def feature_flags(include: Path) -> list[str]:
 def build() -> Path:
     """Compile the adapter for the installed torch, unless the cache has it."""
     flags = [*feature_flags(toolchain.torch_build().root / "include"), "-fvisibility=hidden", "-fno-plt"]
-    flags.append("-DTORCH_SHARE_VERSION=2")
     sources = sorted((toolchain.NATIVE / "torch").glob("*.cpp"))
     return toolchain.build_against_torch("libbinpool_torch.so", sources, flags)
 

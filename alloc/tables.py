@@ -30,7 +30,7 @@ def _device_table(document: dict[str, Any], device: dict[str, Any]) -> str:
     rule = "-" * len(lines[0])
     backing = f"{format_size(device['page_bytes'])} pages" if device["page_bytes"] else "cuMemAlloc"
     title = (
-        f"binpool on GPU {device['device']} ({'simulated ' if document['simulated'] else ''}{device['name']}, "
+        f"binpool on GPU {device['device']} ({device['name']}, "
         f"{format_size(device['total_bytes'])}): policy {document['options']['policy']}, {backing}"
     )
     footer = (

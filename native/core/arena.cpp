@@ -7,6 +7,7 @@ namespace {
 
 // How many blocks of a bin the fast path compares, by heap. Placing large blocks well saves gigabytes.
 constexpr size_t kProbes[] = {2, 16};
+constexpr size_t kLowProbes = 64;
 
 bool is_idle(const Block* block) { return block && block->state == Block::kIdle; }
 
@@ -60,6 +61,9 @@ __attribute__((flatten)) Block* Arena::take(Lane& lane, size_t request) {
   Heap heap = heap_for(size);
   Block* block = lane.bins[heap].find(size, kProbes[heap]);
   if (!block) return nullptr;
+  // A block that would fill under half of its best fit goes as low as it can instead. If it lives long, it
+  // then splits no stretch that a later, larger request needs whole.
+  if (heap == kLargeHeap && block->size > 2 * size) block = lane.bins[heap].lowest_from(block, kLowProbes);
   Block* rest = block->size > size ? split(block, size) : nullptr;
   lane.bins[heap].remove(block);
   if (rest) file(rest);

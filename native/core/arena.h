@@ -37,6 +37,10 @@ class Arena : public Policy {
     Address begin, end;
   };
 
+  static bool longer(const IdleRun& a, const IdleRun& b) {
+    return std::make_pair(a.end - a.begin, a.begin) > std::make_pair(b.end - b.begin, b.begin);
+  }
+
   // The window that needs the least new memory, among those that are not just one of the lane's own blocks.
   Window best_window(const Lane& lane, Heap heap, size_t size) const;
   std::vector<IdleRun> idle_runs(Heap heap) const;

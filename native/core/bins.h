@@ -52,6 +52,18 @@ class Bins {
     return nullptr;
   }
 
+  // The lowest block among `fitting` and up to `probes` others that are at least as large.
+  Block* lowest_from(Block* fitting, size_t probes) const {
+    size_t size = fitting->size;
+    for (unsigned bin = fitting->bin; bin < kFrontier; bin = next_in_use(bin + 1)) {
+      for (Block* block = heads_[bin]; block; block = block->next) {
+        if (!probes--) return fitting;
+        if (block->address < fitting->address && block->size >= size) fitting = block;
+      }
+    }
+    return fitting;
+  }
+
   template <class Visit>
   void each(Visit visit) const {
     for (unsigned bin = next_in_use(0); bin <= kFrontier; bin = next_in_use(bin + 1)) {

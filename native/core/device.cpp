@@ -96,6 +96,7 @@ void DeviceAllocator::open() {
 __attribute__((noinline)) Block* DeviceAllocator::miss(Lane& lane, size_t size, Stream stream) {
   const int64_t& calls = books_.ledger.stats.counts.driver_calls;
   int64_t calls_before = calls;
+  if (books_.fence.has_events() && policy_->others_have_idle(lane, size)) advance_fence(stream);
   Block* block = policy_->reuse(lane, size);
   if (!block && size <= std::min(total_, books_.limit)) block = search(lane, size, stream);
   BinStats& row = books_.ledger.rows[policy_->row(block ? block->size : std::max(size, kAlignment))];
@@ -104,22 +105,25 @@ __attribute__((noinline)) Block* DeviceAllocator::miss(Lane& lane, size_t size, 
   return block;
 }
 
-// Everything that needs the driver, cheapest first.
+// Done even if memory that was cleared earlier would serve: then the next event is under way, or finished,
+// by the time that runs out.
+void DeviceAllocator::advance_fence(Stream stream) {
+  Gpu::Quiet quiet(books_.gpu);
+  if (!quiet) return;
+  Gpu::Scope scope(books_.gpu);
+  if (is_capturing(stream.handle)) return;
+  books_.fence.poll();
+  if (books_.fence.mark(1)) books_.fence.poll();
+}
+
+// Everything that takes memory from the driver or waits, cheapest first.
 Block* DeviceAllocator::search(Lane& lane, size_t size, Stream stream) {
   Gpu::Scope scope(books_.gpu);
-  Gpu::Quiet quiet(books_.gpu);
-  bool may_wait = quiet && !is_capturing(stream.handle);
-  Block* block = nullptr;
-
-  if (may_wait && books_.fence.has_events() && policy_->others_have_idle(lane, size)) {
-    if (books_.fence.poll() && (block = policy_->reuse(lane, size))) return block;
-    books_.fence.mark(1);
-    if (books_.fence.poll() && (block = policy_->reuse(lane, size))) return block;
-  }
-  if ((block = policy_->grow(lane, size, true))) return block;
+  Block* block = policy_->grow(lane, size, true);
+  if (block) return block;
 
   const Stats& stats = books_.ledger.stats;
-  if (may_wait && stats.idle_bytes() + stats.pending_bytes() > 0) {
+  if (stats.idle_bytes() + stats.pending_bytes() > 0 && !is_capturing(stream.handle)) {
     if (Drained drained(books_, pending_.devices()); drained) {
       ++books_.ledger.stats.counts.reclaims;
       finish_pending(drained);

@@ -58,6 +58,7 @@ class DeviceAllocator final : public Core {
   void guarded(Status& status, Work work) noexcept;
 
   Block* miss(Lane& lane, size_t size, Stream stream);
+  void advance_fence(Stream stream);
   Block* search(Lane& lane, size_t size, Stream stream);
   void open();
   void release(Block* block);

@@ -20,19 +20,18 @@ class Fence {
 
   // These need a Gpu::Scope and a Gpu::Quiet.
 
-  // Takes in the events that have finished. Returns whether any had.
-  bool poll() {
-    uint64_t before = cleared_;
+  // Takes in the events that have finished.
+  void poll() {
     while (!marks_.empty() && (++counts_.event_calls, Gpu::finished(marks_.front().event))) retire();
-    return cleared_ != before;
   }
 
-  // Closes the epoch, unless `most` events are under way already.
-  void mark(size_t most) {
-    if (!has_events() || marks_.size() >= most) return;
+  // Closes the epoch and returns true, unless `most` events are under way already.
+  bool mark(size_t most) {
+    if (!has_events() || marks_.size() >= most) return false;
     ++counts_.event_calls;
     marks_.push_back({gpu_.record_context(), epoch_});
     ++epoch_;
+    return true;
   }
 
   void synchronized() {

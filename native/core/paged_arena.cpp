@@ -12,7 +12,7 @@ constexpr size_t kMiB = 1 << 20;
 // The driver charges by the page and a part-used page is waste, so pages keep in proportion to the card.
 size_t large_page_size(const Books& books, size_t total) {
   if (books.options.page_size) return books.options.page_size;
-  return std::clamp(std::min<size_t>(total, books.options.limit) / 256, 2 * kMiB, 32 * kMiB);
+  return std::clamp(std::min<size_t>(total, books.options.limit) / 384, 2 * kMiB, 32 * kMiB);
 }
 
 class PagedArena final : public Arena {
@@ -175,13 +175,11 @@ class PagedArena final : public Arena {
     }
   }
 
-  // Wholly idle pages outside [keep_begin, keep_end), in the order to give them up: short runs first, as
-  // they serve the fewest requests, and each from its top down, which keeps its first block valid.
+  // Wholly idle pages outside [keep_begin, keep_end), in the order to give them up: long runs first, which
+  // leaves the fewest holes, and each from its top down, which keeps its first block valid.
   std::vector<IdlePage> idle_pages(Heap heap, Address keep_begin, Address keep_end) const {
     std::vector<IdleRun> runs = idle_runs(heap);
-    std::sort(runs.begin(), runs.end(), [](const IdleRun& a, const IdleRun& b) {
-      return std::make_pair(a.end - a.begin, b.begin) < std::make_pair(b.end - b.begin, a.begin);
-    });
+    std::sort(runs.begin(), runs.end(), longer);
     size_t size = pages_[heap].size();
     std::vector<IdlePage> found;
     for (const IdleRun& run : runs) {

@@ -41,30 +41,30 @@ void Pages::shed(size_t count) {
 
 // No work can have touched a parked page at its address, so there is nothing to wait for.
 void Pages::unpark() {
-  for (; !parked_.empty(); parked_.pop_back()) {
-    Gpu::Quiet quiet(books_.gpu);
-    if (!quiet) throw Failure(Status::kDriver, "a failed mapping cannot be undone during a graph capture");
+  if (parked_.empty()) return;
+  Gpu::Quiet quiet(books_.gpu);
+  for (; quiet && !parked_.empty(); parked_.erase(parked_.begin())) {
     books_.count_call();
-    CU_CHECK(cuMemUnmap, parked_.back().first, size_);
-    spare_.push_back(parked_.back().second);
+    CU_CHECK(cuMemUnmap, parked_.begin()->first, size_);
+    spare_.push_back(parked_.begin()->second);
   }
 }
 
 void Pages::map(Address begin, Address end, void* stream) {
   for (Address address = begin; address < end; address += size_) {
+    if (parked_.count(address)) continue;
     books_.count_call();
     CU_CHECK(cuMemMap, address, size_, 0, spare_.back().handle, 0);
-    parked_.emplace_back(address, spare_.back());
+    parked_.emplace(address, spare_.back());
     spare_.pop_back();
   }
   std::vector<int> devices{books_.gpu.index()};
   devices.insert(devices.end(), books_.peers.begin(), books_.peers.end());
   allow(begin, end, devices);
-  for (const auto& [address, page] : parked_) {
-    mapped_.emplace(address, page);
+  for (Address address = begin; address < end; address += size_) {
+    mapped_.insert(parked_.extract(address));
     books_.ledger.tell(Event::kMap, address, size_, stream, true);
   }
-  parked_.clear();
 }
 
 void Pages::unmap(Address address, void* stream, const Drained&) {

@@ -23,7 +23,7 @@ class Pages {
   bool stock(size_t count);
   // Releases spare pages until `count` are left, and every unmapped page that was exported.
   void shed(size_t count);
-  // Makes parked pages spare, so that vacant addresses are really vacant.
+  // Makes parked pages spare, unless a capture is open.
   void unpark();
 
   // Puts spare pages behind [begin, end), all or none.
@@ -48,9 +48,8 @@ class Pages {
   Heap heap_;
   size_t size_;
   cu::AllocationProp properties_{};
-  std::unordered_map<Address, Page> mapped_;
+  std::unordered_map<Address, Page> mapped_, parked_;
   std::vector<Page> spare_;
-  std::vector<std::pair<Address, Page>> parked_;
   std::vector<Page> exported_;  // unmapped, and only to be released
 };
 

@@ -68,9 +68,7 @@ class SegmentArena final : public Arena {
         if (!run.first->before && segments_.at(run.begin).size == run.end - run.begin) idle.push_back(run);
       }
     }
-    std::sort(idle.begin(), idle.end(), [](const IdleRun& a, const IdleRun& b) {
-      return std::make_pair(a.end - a.begin, a.begin) > std::make_pair(b.end - b.begin, b.begin);
-    });
+    std::sort(idle.begin(), idle.end(), longer);
     return idle;
   }
 

@@ -133,6 +133,7 @@ class Adapter final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggableA
   void release_foreign(void* pointer);
 
   size_t total_bytes(Device device);
+  char handle_version(Device device);
 
   void watch_original();
   bool routed(Stream stream);

@@ -13,7 +13,8 @@ BINPOOL_API const char* binpool_install(const binpool::Options* options) {
     std::shared_ptr<Adapter> made(new Adapter, [](Adapter*) {});
     torch::cuda::CUDAPluggableAllocator::changeCurrentAllocator(made);
     adapter = made.get();
-    c10::SetAllocator(c10::kCUDA, adapter);  // torch.accelerator looks here, and the swap leaves it stale
+    // torch.accelerator looks here, and the swap leaves it stale.
+    c10::SetAllocator(c10::kCUDA, adapter, UINT8_MAX);
     return nullptr;
   } catch (const c10::Error& error) {
     return (refusal = error.what_without_backtrace()).c_str();

@@ -73,8 +73,22 @@ torch_alloc::ShareableHandle Adapter::shareIpcHandle(void* pointer) {
   std::optional<Located> block = locate(pointer);
   if (!block) return original_.shareIpcHandle(pointer);
   ptrdiff_t offset = reinterpret_cast<Address>(pointer) - block->extent.base;
-  return {offset,
-          block->extent.page_size ? pages_handle(*block, TORCH_SHARE_VERSION) : segment_handle(*block)};
+  if (!block->extent.page_size) return {offset, segment_handle(*block)};
+  return {offset, pages_handle(*block, handle_version(block->device))};
+}
+
+// torch names the version of its format nowhere but in its own handles, so have it make one.
+char Adapter::handle_version(Device device) {
+  static std::atomic<char> version{0};
+  if (!version) {
+    c10::cuda::CUDAGuard guard(device);
+    {
+      c10::DataPtr sample = own(serve_from_pool(1, {nullptr, device, true}), device);
+      version = original_.shareIpcHandle(sample.get()).handle.at(0);
+    }
+    trim_original();
+  }
+  return version;
 }
 
 std::shared_ptr<void> Adapter::getIpcDevPtr(std::string handle) {
