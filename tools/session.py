@@ -16,11 +16,16 @@ import torch
 from binpool import alloc
 
 from . import sim
+from .fit.messages import VARIABLE as FIT_VARIABLE
 from .launch import Launch
 
 
 def prepare() -> None:
-    if sim.active():
+    if settings := os.environ.get(FIT_VARIABLE):
+        from .fit import probe
+
+        probe.prepare(settings)
+    elif sim.active():
         from .sim.hooks import attach
 
         attach()
@@ -92,8 +97,7 @@ class _Outputs:
         # A worker that a rank starts inherits its RANK, and must not take its file.
         ranked = self.joined or (self.rank is not None and multiprocessing.parent_process() is None)
         tag = f"rank{self.rank}" if ranked else f"pid{os.getpid()}"
-        suffix = "".join(path.suffixes[-2 if path.suffix == ".gz" else -1 :])
-        return path.with_name(f"{path.name.removesuffix(suffix)}.{tag}{suffix}")
+        return path.with_name(f"{path.stem}.{tag}{path.suffix}")
 
     def start(self) -> None:
         self.writer = os.getpid()

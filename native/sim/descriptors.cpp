@@ -122,6 +122,16 @@ void finalize_tensor(Shadow& tensor) {
                              (span * bits_of(tensor.integer(CUDNN_ATTR_TENSOR_DATA_TYPE)) + 7) / 8});
 }
 
+std::shared_ptr<Graph> finalize_graph(const Shadow& shadow) {
+  const auto graph = std::make_shared<Graph>(Graph{json_of(shadow), shadow.operands});
+  // torch 2.9's attention promises more alignment than it gives, and real engines put up with it.
+  const std::string product = "{\"type\":" + std::to_string(CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR) + ',';
+  if (graph->json.find(product) != std::string::npos) {
+    for (Operand& operand : graph->operands) operand.alignment = 1;
+  }
+  return graph;
+}
+
 // A saved plan carries its graph in a first member of the simulator's own, which cuDNN never sees.
 constexpr char kSavedGraph[] = "{\"binpoolSimulatedGraph\":[";
 
@@ -238,7 +248,7 @@ cudnnStatus_t cudnnBackendFinalize(cudnnBackendDescriptor_t descriptor) {
     Shadow& shadow = shadow_of(descriptor);
     if (shadow.type == CUDNN_BACKEND_TENSOR_DESCRIPTOR) finalize_tensor(shadow);
     if (shadow.type == CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR) {
-      shadow.graph = std::make_shared<Graph>(Graph{json_of(shadow), shadow.operands});
+      shadow.graph = finalize_graph(shadow);
     }
   });
   return status;

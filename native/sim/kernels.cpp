@@ -23,6 +23,7 @@ bool launch(CUstream on, bool computed) {
 namespace {
 
 void launch_grid(dim3 grid, dim3 block, CUstream stream, CUresult bad_shape) {
+  if (thread.rehearsals) grid = block = {1, 1, 1};  // they may be sized by values, which a rehearsal lacks
   const uint64_t threads = uint64_t(block.x) * block.y * block.z;
   require(grid.x && grid.y && grid.z && grid.x <= INT32_MAX && grid.y <= 65535 && grid.z <= 65535 &&
               threads && threads <= 1024,

@@ -68,10 +68,10 @@ using namespace sim;
   CHECKED(cublasD##name, position) CHECKED(cublasC##name, position) CHECKED(cublasZ##name, position)
 
 #define SIZED(name, position) KERNEL(name) ZERO(name##_bufferSize, int, position)
-#define SOLVER(real, complex, position)                                    \
-  SIZED(cusolverDnS##real, position)                                       \
-  SIZED(cusolverDnD##real, position) SIZED(cusolverDnC##complex, position) \
-      SIZED(cusolverDnZ##complex, position)
+#define SOLVER(real, complex, position) \
+  SIZED(cusolverDnS##real, position)    \
+  SIZED(cusolverDnD##real, position)    \
+  SIZED(cusolverDnC##complex, position) SIZED(cusolverDnZ##complex, position)
 #define UNSIZED_SOLVER(name) \
   KERNEL(cusolverDnS##name) KERNEL(cusolverDnD##name) KERNEL(cusolverDnC##name) KERNEL(cusolverDnZ##name)
 // The 64-bit interface reports a device and a host workspace.

@@ -51,6 +51,8 @@ def command(
         raise UserError("--stats and --trace record binpool's allocator. Use --allocator binpool or cub.")
     if stats and trace and stats.resolve() == trace.resolve():
         raise UserError(f"--stats and --trace both name {stats}. Give each its own file.")
+    if trace and trace.suffix == ".gz":
+        raise UserError("a trace is written plain, so that a cut one opens. Gzip it afterwards.")
     launch = Launch(allocator.value, convert, _output(stats, script), _output(trace, script), os.getpid())
     torch_build()
     if simulate is not None:
@@ -86,7 +88,7 @@ def _simulator(card: str, memory: str | None, devices: int, compute: bool) -> di
     except ValueError as error:
         raise UserError(str(error)) from None
     size = format_size(int(variables["BINPOOL_SIM_MEMORY"]))
-    mode = "Values are computed on the CPU." if compute else "Dry run: memory is real, values are not."
+    mode = "Values are computed on the CPU." if compute else "Dry run: what it prints or saves is garbage."
     print(
         f"binpool: simulating {devices} x {variables['BINPOOL_SIMULATE']} ({size}). {mode}", file=sys.stderr
     )

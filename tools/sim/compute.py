@@ -60,6 +60,10 @@ def rehearsal() -> Iterator[None]:
         _thread.rehearsing = outer
 
 
+def rehearsing() -> bool:
+    return _thread.rehearsing
+
+
 def capturing() -> bool:
     """Captured work does not run, so it has no values."""
     return bool(native().binpool_sim_any_capture()) and torch.cuda.is_current_stream_capturing()
@@ -242,6 +246,6 @@ def _cover(namespace: str) -> None:
 def install() -> None:
     _cover("aten")
     after_import("torchvision", partial(_cover, "torchvision"))
-    after_import("triton", lambda: interpreter.install(rehearsal, lambda: _thread.rehearsing or capturing()))
+    after_import("triton", lambda: interpreter.install(rehearsal, lambda: rehearsing() or capturing()))
     cudnn_reference.install()
     torch.cuda._sleep = rehearsal()(torch.cuda._sleep)

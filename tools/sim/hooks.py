@@ -5,9 +5,12 @@ from functools import cache
 
 import torch
 
+from . import recurrent
+
 
 @cache
 def attach() -> None:
+    recurrent.install()
     torch.cuda._lazy_call(_install)
 
 

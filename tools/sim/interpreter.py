@@ -6,6 +6,7 @@ it copies whole storages to the host and back.
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache, partialmethod
@@ -21,6 +22,8 @@ def install(rehearsal: Callable[[], AbstractContextManager[None]], has_no_values
     from triton.runtime.jit import JITFunction
 
     interpreted = cache(InterpretedFunction)
+    prepared: set[str] = set()  # the modules whose helpers this launch has called
+    one_at_a_time = threading.Lock()  # the interpreter keeps its state in globals
     execute = GridExecutor.__call__
 
     def launch(executor: Any, *args: Any, **kwargs: Any) -> None:
@@ -29,12 +32,21 @@ def install(rehearsal: Callable[[], AbstractContextManager[None]], has_no_values
             torch._C._cuda_sleep(1)
         if skipped:
             return
-        with knobs.runtime.scope():
+        with one_at_a_time, knobs.runtime.scope():
+            prepared.clear()
             knobs.runtime.interpret = True
             execute(executor, *args, **kwargs)
 
+    def call(helper: Any, *args: Any, **kwargs: Any) -> Any:
+        # The interpreter would patch the language again at every call, which takes milliseconds.
+        function = interpreted(helper.fn)
+        if helper.fn.__module__ in prepared:
+            return function.rewrite()(*args, **kwargs)
+        prepared.add(helper.fn.__module__)
+        return function(*args, **kwargs)
+
     JITFunction.run = lambda kernel, *args, **kwargs: interpreted(kernel.fn).run(*args, **kwargs)
-    JITFunction.__call__ = lambda helper, *args, **kwargs: interpreted(helper.fn)(*args, **kwargs)
+    JITFunction.__call__ = call
     for name, member in list(vars(language.tensor).items()):
         if isinstance(member, JITFunction):  # x.sum(): the compiler binds these itself
             setattr(language.tensor, name, partialmethod(member))

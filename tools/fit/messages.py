@@ -1,0 +1,42 @@
+"""What `fit` and the script's processes tell each other."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+VARIABLE = "BINPOOL_FIT"
+
+
+@dataclass(frozen=True)
+class Guesses:
+    """What the script gets when it reads a value that the dry run does not have."""
+
+    number: int = 1
+    true_at: tuple[str, ...] = ()  # the source lines where a boolean is True
+
+
+@dataclass
+class Observed:
+    """How one process depended on values. Places are source lines."""
+
+    elements: int = 0  # written by all ops: it changes if any shape does
+    numbers_read: list[str] = field(default_factory=list)
+    booleans_read: list[str] = field(default_factory=list)  # the latest last
+    bounded: list[str] = field(default_factory=list)  # ops that took their largest shape
+
+
+@dataclass
+class Report:
+    """What one process did with CUDA."""
+
+    ending: str  # steps, exit, out of memory, unbounded, or error
+    message: str
+    steps: int
+    peak_live_bytes: int  # on its fullest device
+    peak_held_bytes: int
+    step_peaks: list[int]
+    device: int
+    uncounted: list[str]  # libraries whose own workspaces the simulator does not know
+    distributed: bool
+    trace: str | None
+    observed: Observed

@@ -1,0 +1,158 @@
+"""Inside the script's process: counts its steps, and reports when it has run enough, ends or fails."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import multiprocessing.util
+import os
+import random
+import signal
+import sys
+import threading
+import time
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from binpool import alloc
+
+from .. import sim
+from ..sim import recurrent
+from ..sim.dispatch import NotSimulatedError
+from . import values
+from .messages import Guesses, Report
+
+_UNCOUNTED = {"cusolverDn": "cuSOLVER", "cufft": "cuFFT", "cusparse": "cuSPARSE"}
+
+
+class _Probe:
+    def __init__(self, folder: str, steps: int, guesses: dict[str, Any]) -> None:
+        self.folder, self.wanted, self.guesses = Path(folder), steps, Guesses(**guesses)
+        self.steps: Counter[int] = Counter()  # by optimiser
+        self.peaks: list[list[int]] = []  # by step and device
+        self.recording = ExitStack()
+        self.process: int | None = None
+        self.trace: Path | None = None
+        self.distributed = False
+        self.ending = ("exit", "")
+
+    def start(self) -> None:
+        self.process = os.getpid()
+        (self.folder / f"{self.process}.started").touch()
+        values.install(self.guesses)
+        if alloc.installed():
+            self.trace = self.folder / f"{self.process}.trace"
+            self.recording.enter_context(alloc.record(self.trace))
+        register_optimizer_step_post_hook(self.after_step)
+        atexit.register(self.report)
+        multiprocessing.util.Finalize(None, self.report, exitpriority=0)
+        self.watch_for_errors()
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGUSR2, lambda *_: self.stop("time"))
+
+    def watch_for_errors(self) -> None:
+        report_error = sys.excepthook
+
+        def note(kind: Any, error: BaseException, trace: Any) -> None:
+            self.ending = _classify(error)
+            report_error(kind, error, trace)
+
+        sys.excepthook = note
+
+    def after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self.steps[id(optimizer)] += 1
+        if self.steps[id(optimizer)] > len(self.peaks):
+            self.note_peak()
+        if len(self.peaks) > self.wanted or min(self.steps.values()) >= self.wanted:
+            self.stop("steps")
+
+    def note_peak(self) -> None:
+        self.peaks.append(_reset_peaks())
+        self.distributed |= torch.distributed.is_available() and torch.distributed.is_initialized()
+
+    def stop(self, ending: str) -> None:
+        """No exception, since the script could catch it and save. It waits so that other ranks can finish."""
+        self.ending = (ending, "")
+        self.report()
+        time.sleep(120)
+        os._exit(3)
+
+    def report(self) -> None:
+        if self.process != os.getpid():
+            return
+        self.process, steps = None, len(self.peaks)
+        self.note_peak()
+        self.recording.close()
+        highest = [max(column) for column in zip(*self.peaks, strict=True)]
+        device = highest.index(max(highest))
+        calls = " ".join(sim.counters().calls)
+        uncounted = [name for prefix, name in _UNCOUNTED.items() if prefix in calls]
+        report = Report(
+            *self.ending,
+            steps=steps,
+            peak_live_bytes=highest[device],
+            peak_held_bytes=sim.memory(device).peak,
+            step_peaks=[row[device] for row in self.peaks[:steps]],
+            device=device,
+            uncounted=uncounted + (["cuDNN's recurrent layers"] if recurrent.replaced else []),
+            distributed=self.distributed,
+            trace=self.trace and str(self.trace),
+            observed=values.observed,
+        )
+        alloc.write_atomically(self.folder / f"{os.getpid()}.json", json.dumps(asdict(report)))
+
+
+_reset_peak = torch._C._cuda_resetPeakMemoryStats
+_lost_peaks: Counter[int] = Counter()
+
+
+def _reset_and_remember(device: int) -> None:
+    """Scripts and frameworks reset the peak for their own logs."""
+    _lost_peaks[device] = max(_lost_peaks[device], torch.cuda.max_memory_allocated(device))
+    _reset_peak(device)
+
+
+def _reset_peaks() -> list[int]:
+    devices = range(torch.cuda.device_count())
+    for device in devices:
+        if sim.memory(device).peak:
+            _reset_and_remember(device)
+    return [_lost_peaks.pop(device, 0) for device in devices]
+
+
+def _classify(error: BaseException) -> tuple[str, str]:
+    message = f"{type(error).__name__}: {error}".splitlines()[0]
+    if isinstance(error, NotSimulatedError):
+        return "unbounded", str(error)
+    return "out of memory" if "CUDA out of memory" in str(error) else "error", message
+
+
+def _use_gloo() -> None:
+    """NCCL is not simulated. gloo runs the same collectives, and the allowance covers NCCL's buffers."""
+    start = torch.distributed.init_process_group
+
+    def start_gloo(backend: object = None, *args: Any, device_id: object = None, **kwargs: Any) -> None:
+        start("gloo", *args, **kwargs)
+
+    torch.distributed.init_process_group = start_gloo  # type: ignore[assignment]
+
+
+def prepare(settings: str) -> None:
+    # The runs of one question are compared with each other, so an unseeded script must repeat itself.
+    random.seed(0)
+    numpy.random.seed(0)
+    torch.manual_seed(0)
+    torch._C._cuda_resetPeakMemoryStats = _reset_and_remember
+    if hasattr(torch._C, "_accelerator_resetPeakStats"):
+        torch._C._accelerator_resetPeakStats = _reset_and_remember
+    if torch.distributed.is_available():
+        _use_gloo()
+    recurrent.install()
+    torch.cuda._lazy_call(_Probe(**json.loads(settings)).start)

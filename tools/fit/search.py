@@ -1,0 +1,82 @@
+"""Finds the largest batch that fits, in few runs: each costs the script's whole start-up."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..console import UserError
+from .trial import Trial
+
+_LARGEST = 1 << 24
+
+
+def given_batch(arguments: list[str], flag: str) -> int | None:
+    for argument, following in zip(arguments, [*arguments[1:], ""], strict=True):
+        if argument == flag or argument.startswith(f"{flag}="):
+            value = following if argument == flag else argument.partition("=")[2]
+            if not (value.isdecimal() and int(value)):
+                raise UserError(f"{flag} is given {value!r}, which is not a batch size.")
+            return int(value)
+    return None
+
+
+def with_batch(arguments: list[str], flag: str, batch: int) -> list[str]:
+    """The arguments with the flag set, where it stood. A name with no dash is passed as `name=8`."""
+    changed = list(arguments)
+    for index, argument in enumerate(arguments):
+        if argument == flag:
+            changed[index + 1] = str(batch)
+        elif argument.startswith(f"{flag}="):
+            changed[index] = f"{flag}={batch}"
+    if given_batch(arguments, flag) is None:
+        changed += [flag, str(batch)] if flag.startswith("-") else [f"{flag}={batch}"]
+    return changed
+
+
+@dataclass
+class Found:
+    largest: int  # 0 if not even a batch of 1 runs
+    trials: dict[int, Trial]
+    limit: str = "memory"  # or "script": a larger batch fails in another way, or needs no more memory
+
+
+def _predict(peaks: dict[int, int], memory: int) -> int | None:
+    """The batch at which the line through the two largest runs reaches the card's size."""
+    if len(peaks) < 2:
+        return None
+    small, large = sorted(peaks)[-2:]
+    slope = (peaks[large] - peaks[small]) / (large - small)
+    return large + int((memory - peaks[large]) / slope) if slope > 0 else None
+
+
+def search(run: Callable[[int], Trial], start: int, memory: int) -> Found:
+    trials: dict[int, Trial] = {}
+    peaks: dict[int, int] = {}
+    low, high, batch, stride = 0, None, start, 0
+    while True:
+        trial = trials[batch] = run(batch)
+        if trial.completed:
+            # A batch larger than the data, or a flag that the script ignores.
+            if peaks and batch >= 2 * low and trial.shapes <= trials[low].shapes and trial.peak <= peaks[low]:
+                return Found(low, trials, "script")
+            low, peaks[batch] = batch, trial.peak
+        elif trial.ending != "out of memory" and not low:
+            return Found(0, trials, "script")
+        else:
+            high = batch
+        if high == low + 1 or low >= _LARGEST:
+            return Found(
+                low, trials, "memory" if high and trials[high].ending == "out of memory" else "script"
+            )
+        predicted = _predict(peaks, memory)
+        if stride:  # the prediction was close: walk away from it in growing strides
+            batch, stride = low + stride if trial.completed else batch - stride, 4 * stride
+        elif predicted is not None and predicted <= 64 * low:
+            batch, stride = max(predicted, low + 1), max(1, predicted // 500)
+            batch = batch if high is None else min(batch, high - 1)
+        else:
+            batch = (32 if predicted else 2) * low
+        if batch <= low or (high is not None and batch >= high):
+            batch = 2 * low if high is None else (low + high) // 2
+        batch = min(batch, _LARGEST)
