@@ -21,14 +21,24 @@ class CubCache final : public Policy {
     cached_.resize(bin_bytes_.size() + 1);  // the last is for oversize blocks, and stays empty
   }
 
+  // CUB takes the oldest block that it may. Unless that is plainly the lane's own, the fence must be asked.
   Block* take(Lane& lane, size_t request) override {
-    return take_first(lane, request, [&](const Block* block) { return block->lane == &lane; });
+    const std::deque<Block*>& bin = cached_[row(request)];
+    return !bin.empty() && bin.front()->lane == &lane ? reuse(lane, request) : nullptr;
   }
 
   Block* reuse(Lane& lane, size_t request) override {
-    return take_first(lane, request, [&](const Block* block) {
+    std::deque<Block*>& bin = cached_[row(request)];
+    auto found = std::find_if(bin.begin(), bin.end(), [&](const Block* block) {
       return block->lane == &lane || books_.fence.cleared(*block);
     });
+    if (found == bin.end()) return nullptr;
+    Block* block = *found;
+    bin.erase(found);
+    cached_bytes_ -= block->size;
+    --block->lane->blocks;
+    block->lane = &lane;
+    return block;
   }
 
   void put(Block* block) noexcept override {
@@ -95,19 +105,6 @@ class CubCache final : public Policy {
 
  private:
   size_t block_bytes(size_t request) const { return std::max(request, row_bytes(row(request))); }
-
-  template <class Suits>
-  Block* take_first(Lane& lane, size_t request, Suits suits) {
-    std::deque<Block*>& bin = cached_[row(request)];
-    auto found = std::find_if(bin.begin(), bin.end(), suits);
-    if (found == bin.end()) return nullptr;
-    Block* block = *found;
-    bin.erase(found);
-    cached_bytes_ -= block->size;
-    --block->lane->blocks;
-    block->lane = &lane;
-    return block;
-  }
 
   void release_all(std::deque<Block*>& blocks, const Drained&) {
     for (; !blocks.empty(); blocks.pop_front()) {

@@ -31,10 +31,7 @@ def on_simulator():
 
 def missing_simulator(forced):
     """The variables that preload the simulator, if this process needs it and lacks it."""
-    try:
-        from binpool.tools import sim
-    except ImportError:
-        return None
+    from binpool.tools import sim
 
     if on_simulator() or (not forced and sim.gpu_count()):
         return None
