@@ -59,8 +59,13 @@ class Recording:
     def _start(self) -> None:
         import torch
 
-        simulated = bool(os.environ.get("BINPOOL_SIMULATE"))
-        header = {"format": FORMAT, "version": VERSION, "simulated": simulated, "torch": torch.__version__}
+        header = {
+            "format": FORMAT,
+            "version": VERSION,
+            "simulated": bool(os.environ.get("BINPOOL_SIMULATE")),
+            "torch": torch.__version__,
+            "root": str(Path(__file__).parents[1]),  # tells binpool's frames from the program's
+        }
         self._file.write(f"{json.dumps(header)}\n".encode())
         current_node = id(torch._C._current_autograd_node) if self._stacks else None
         self._recorder = self._library.binpool_record_start(self._file.fileno(), current_node)

@@ -15,7 +15,7 @@ import pytest
 import torch
 from torch import nn
 
-from binpool import alloc
+from binpool import alloc, layers
 from binpool.alloc import statistics
 from binpool.tools.report import summarise
 from binpool.tools.traces import Op, read
@@ -122,6 +122,13 @@ def test_a_backward_pass_is_charged_to_its_nodes_and_recording_keeps_no_tensor_a
     with alloc.record(tmp_path / "t"):
         assert peak_of_a_step() == unrecorded
     assert [module for _, _, module in sources(tmp_path / "t")].count("(backward).TanhBackward0") == 3
+
+
+def test_binpools_own_frames_are_never_charged(tmp_path):
+    norm, x = layers.BatchNorm2d(8).cuda(), torch.empty(4, 8, 16, 16, device="cuda")
+    with alloc.record(tmp_path / "t"):
+        norm(x)
+    assert {source.file for _, source, _ in sources(tmp_path / "t")} == {__file__}
 
 
 def test_recordings_nest_and_follow_every_thread(tmp_path):

@@ -78,6 +78,15 @@ def test_the_cause_of_a_failure(tmp_path, request_mib, free_mib, cause):
     assert (oom["live_bytes"], oom["idle_bytes"]) == (256 * MIB, 768 * MIB)
 
 
+def test_a_little_idle_memory_is_not_called_fragmentation(tmp_path):
+    def explanation(idle_mib):
+        oom = {"request_bytes": MIB, "live_bytes": 1000 * MIB, "idle_bytes": idle_mib * MIB, "cause": "idle"}
+        (tmp_path / "d").write_text(json.dumps(stats_dump(last_oom=oom)))
+        return device_of(tmp_path / "d")["oom"]["explanation"]
+
+    assert "all but full" in explanation(10) and "Fragmentation" in explanation(300)
+
+
 def test_pending_memory_is_a_cause_and_a_caught_error_is_marked(tmp_path):
     oom = {"action": "oom", "size": 8 * MIB, "stream": 0, "device_free": 0}
     history = [entry("free_requested", MIB, 8 * MIB), oom, entry("alloc", 9 * MIB, 512)]

@@ -11,6 +11,7 @@ from ..traces.stacks import place
 
 # An allocator asks the driver for up to this much more than the request.
 _ROUNDING_BYTES = 40 << 20
+_SLIGHT_WASTE = 0.03
 _PARTS = ("request_bytes", "live_bytes", "idle_bytes", "pending_bytes", "foreign_bytes", "free_bytes")
 
 
@@ -77,6 +78,11 @@ def _cause(found: dict[str, Any]) -> str:
 
 def _explanation(cause: str, found: dict[str, Any]) -> str:
     request, live, idle, pending, foreign, _ = (format_size(found[key] or 0) for key in _PARTS)
+    if cause == "idle" and (found["idle_bytes"] or 0) < _SLIGHT_WASTE * found["live_bytes"]:
+        return (
+            f"{idle} was idle, in pieces that could not serve {request}. That is little beside {live} of live "
+            "tensors: the card is all but full, so hold fewer or smaller ones."
+        )
     return {
         "live": f"Live tensors already took {live}, and {request} more did not fit. "
         "Hold fewer or smaller tensors.",

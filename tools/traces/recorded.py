@@ -18,7 +18,8 @@ def read(source: Source) -> Capture:
     if not isinstance(header, dict) or header.get("format") != "binpool-trace":
         raise Damaged(f"line {number}: a trace begins with its header")
     check_version(header, VERSION, f"line {number}")
-    reader = _Reader(Capture("trace", simulated=header.get("simulated") is True))
+    root = header["root"] if isinstance(header.get("root"), str) else "binpool"
+    reader = _Reader(Capture("trace", simulated=header.get("simulated") is True), root)
     for number, line in lines:
         try:
             record = parse_json(line.rstrip("\n"), number)
@@ -36,8 +37,9 @@ def read(source: Source) -> Capture:
 class _Reader:
     """Has one `on_` method for each kind of record, whose arguments are that record's fields."""
 
-    def __init__(self, capture: Capture) -> None:
-        self.capture = capture
+    def __init__(self, capture: Capture, root: str) -> None:
+        self.capture, self.root = capture, root
+        self.own_folders = tuple(f"{root}/{folder}/" for folder in ("alloc", "layers", "ops", "tools"))
         self.builders: dict[int, Builder] = {}
         self.frames = {0: 0}  # from the file's numbers to ours
         self.started = self.ended = False
@@ -78,6 +80,8 @@ class _Reader:
     def on_frame(self, number: int, caller: int, file: str, line: int, function: str, module: str) -> None:
         if [*map(type, (number, line, file, function, module))] != [int, int, str, str, str]:
             raise TypeError
+        if file.startswith(self.own_folders):  # a checkout may have any name
+            file = f"site-packages/binpool{file.removeprefix(self.root)}"
         self.frames[number] = self.capture.stacks.add(self.frame(caller), file, line, function, module)
 
     def on_alloc(self, time_us: int, device: int, address: int, nbytes: int, stream: int, frame: int) -> None:

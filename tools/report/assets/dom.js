@@ -27,6 +27,7 @@ function size(bytes) {
 const roundSize = (bytes) => size(bytes).replace(/\.?0+ (?=.iB)/, " ");
 const holderColour = (holder) => (holder?.colour == null ? "other" : `c${holder.colour}`);
 const holderName = (holder) => `${holder.source} ${holder.function}`.trim();
+const withoutFolders = (source) => source.split("/").at(-1);
 const paint = (colour) => getComputedStyle(document.body).getPropertyValue(`--${colour}`);
 const swatch = (colour) => styled(el("i.swatch"), { background: `var(--${colour})` });
 const legend = (entries) => el("div.legend", entries.map(([colour, text]) => el("span", swatch(colour), text)));

@@ -16,13 +16,14 @@ function deviceSections(device, state) {
     holders,
     map,
     device.bins.length && binsSection(device.bins),
-    device.sizes.length && sizesSection(device.sizes),
+    device.sizes.length && sizesSection(device.sizes, device.bins.length ? "Requests by size" : "Bins, by powers of two"),
   ];
 }
 
 function render(state) {
   const device = report.devices[state.device];
-  const chips = [report.kind, device?.name, report.simulated && "simulated"].filter(Boolean);
+  const simulated = report.simulated && !device?.name.includes("simulated") && "simulated";
+  const chips = [report.kind, device?.name, simulated].filter(Boolean);
   const names = report.devices.map(({ device, oom }) => `Device ${device}${oom ? " (ran out)" : ""}`);
   const options = Object.entries(report.options).map(([name, value]) => `${name}=${JSON.stringify(value)}`);
   const sections = [

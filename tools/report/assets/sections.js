@@ -3,13 +3,14 @@
 function tilesSection(device) {
   const tile = (label, value, detail) => el("div.tile", el("span.muted", label), el("b", value), el("span.muted", detail));
   const { peak_live_bytes: live, peak_held_bytes: held, total_bytes: total } = device;
+  const steps = device.steps ? `in ${plural(device.steps, "step")}` : "in the allocator";
   const caught = device.caught_ooms && `${plural(device.caught_ooms, "out-of-memory error")} caught`;
   return el(
     "div.tiles",
     tile("Peak live", size(live), total ? `${percent(live, total)} of the ${size(total)} card` : "in tensors"),
     held != null && tile("Peak held", size(held), live && `${(held / live).toFixed(3)} times peak live`),
     tile("Live at the end", size(device.live_bytes), held != null && `of ${size(device.held_bytes)} held`),
-    device.events != null && tile("Events", count(device.events), caught || (device.steps && plural(device.steps, "step"))),
+    device.events != null && tile("Events", count(device.events), caught || steps),
     device.driver_calls != null && tile("Driver calls", count(device.driver_calls), "since the program began"),
   );
 }
@@ -17,7 +18,7 @@ function tilesSection(device) {
 function failureSection(oom) {
   const parts = [["c0", "live"], ["c1", "pending"], ["other", "idle"], ["c3", "foreign"], ["c2", "free"], ["alarm", "request"]]
     .map(([colour, name]) => [colour, oom[`${name}_bytes`], name])
-    .filter(([, bytes]) => bytes != null);
+    .filter(([, bytes]) => bytes > 0);
   const more = [oom.message, ...oom.stack].filter(Boolean).join("\n");
   const section = card(
     `Out of memory${oom.recovered ? ", and recovered" : ""}: ${size(oom.request_bytes)} requested`,
@@ -34,13 +35,15 @@ function failureSection(oom) {
 // A name with its bytes and their share. It opens if it has `inside`.
 function shareRow(name, colour, bytes, whole, inside) {
   const cells = [name, bar([[colour, bytes]], whole), el("span", size(bytes)), el("span.muted", percent(bytes, whole))];
-  name.title = name.textContent;
+  name.title ||= name.textContent;
   return inside ? el("details", el("summary.row", cells), inside) : el("div.row", cells);
 }
 
 function holdersSection(moment, chooser) {
   const line = (holder) => {
-    const name = el("span.name", swatch(holderColour(holder)), holder.source, el("span.muted", ` ${holder.function}`));
+    const name = el("span.name", swatch(holderColour(holder)), withoutFolders(holder.source));
+    name.append(el("span.muted", ` ${holder.function}`));
+    name.title = holder.file;
     const facts = `${plural(holder.blocks, "block")}. The largest, ${size(holder.largest_bytes)}, came from:`;
     const inside = holder.stack.length && el("pre", [facts, ...holder.stack].join("\n"));
     return shareRow(name, holderColour(holder), holder.bytes, moment.live_bytes, inside);
@@ -75,7 +78,7 @@ function binsSection(bins) {
   return card("The allocator's bins", "At the end. Click a title to sort.", sortableTable(columns, [...bins].reverse()), key);
 }
 
-function sizesSection(sizes) {
+function sizesSection(sizes, title) {
   const share = (key, colour) => {
     const most = Math.max(...sizes.map((row) => row[key]));
     return { title: "", draw: (row) => bar([[colour, row[key]]], most) };
@@ -88,7 +91,7 @@ function sizesSection(sizes) {
     { title: "Requests", key: "requests", format: count },
     share("requests", "other"),
   ];
-  return card("Bins, by powers of two", "Click a title to sort.", sortableTable(columns, [...sizes].reverse()));
+  return card(title, "Click a title to sort.", sortableTable(columns, [...sizes].reverse()));
 }
 
 function plansSection(plans, total) {

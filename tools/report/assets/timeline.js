@@ -126,7 +126,7 @@ class TimelineChart {
 
   drawAxes(pen, top, yOf) {
     const unit = 1024 ** unitOf(top);
-    const step = roundStep(top / unit / 5) * unit;
+    const step = roundStep(top / unit / 6) * unit;
     pen.textAlign = "right";
     for (let bytes = 0; bytes <= top; bytes += step) {
       pen.fillStyle = paint("line");
@@ -173,7 +173,7 @@ function timelineSection(device, moment, view) {
     `By allocator event. Drag to zoom.${steps}`,
     chart.canvas,
     legend([
-      ...chart.named.map((holder) => [holderColour(holder), holder.source.startsWith("(") ? holderName(holder) : holder.source]),
+      ...chart.named.map((holder) => [holderColour(holder), holder.source.startsWith("(") ? holderName(holder) : withoutFolders(holder.source)]),
       [chart.restColour, chart.named.length ? "other lines" : "live"],
       ...(device.chart.held ? [["idle", "held, not live"]] : []),
     ]),
