@@ -10,6 +10,8 @@ from torch.autograd import forward_ad
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
+from . import native
+
 PLAIN = (Tensor, nn.Parameter)
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -20,14 +22,10 @@ def on_device(tensor: Any) -> bool:
         not torch.compiler.is_compiling()
         and type(tensor) in PLAIN
         and tensor.is_cuda
-        and tensor.layout is torch.strided
-        and not tensor.is_nested
-        and torch._C._get_cudnn_enabled()
-        and not torch._C._are_functorch_transforms_active()
+        and native.load() is not None
+        and native.signature(tensor) is not None
         and forward_ad._current_level < 0
-        and not torch._C._is_tracing()
         and not (torch._C._is_torch_function_mode_enabled() and _function_mode_watches())
-        and torch._C._has_storage(tensor)
     )
 
 
@@ -35,23 +33,20 @@ def _function_mode_watches() -> bool:
     return not all(isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack())
 
 
-def backward_on_device(gradient: Tensor) -> bool:
-    """Whether a backward pass may use the planner. One that is itself differentiated needs torch's ops."""
-    return not torch.is_grad_enabled() and on_device(gradient)
+def backward_signature(*tensors: Tensor | None) -> bytes | None:
+    """None where a backward pass needs torch's ops, as it does to be differentiated in its turn."""
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or forward_ad._current_level >= 0:
+        return None
+    return native.signature(*tensors)
 
 
-def signature(tensor: Tensor | None) -> tuple[Any, ...] | None:
-    """All that cuDNN assumes of a tensor, but its address."""
-    return (
-        None if tensor is None else (type(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
-    )
+def direct_apply(function: type[torch.autograd.Function]) -> Any:
+    """`function.apply` less its Python wrapper, which serves only transforms that `on_device` rules out."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-def still_is(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> bool:
-    """A saved tensor can come back changed, through a saved-tensor hook or an assignment to `.data`."""
-    return (
-        type(tensor) in PLAIN and tensor.shape == shape and tensor.dtype is dtype and tensor.device == device
-    )
+def is_like(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> bool:
+    return tensor.shape == shape and tensor.dtype is dtype and tensor.device == device
 
 
 def as_leaf(layer: nn.Module, *arguments: Any) -> Any:

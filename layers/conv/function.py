@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import eager
+from .. import eager, native
 from ..planning import planner
 from ..planning.sites import Site
 from .geometry import Geometry, Window
@@ -17,9 +17,17 @@ _known = eager.Memo()
 
 
 class _Passes:
-    def __init__(self, geometry: Geometry) -> None:
+    def __init__(self, geometry: Geometry, input: Tensor, weight: Tensor) -> None:
         self.geometry, self.forward = geometry, Forward(geometry)
         self.input_gradient, self.weight_gradient = InputGradient(geometry), WeightGradient(geometry)
+        self.laid_out = self.is_laid_out(input, weight)
+        self.usual_backward = b""  # the signature of an input, weight and gradient that need no copy
+
+    def is_laid_out(self, *tensors: Tensor) -> bool:
+        return all(tensor.is_contiguous(memory_format=self.geometry.memory_format) for tensor in tensors)
+
+    def lay_out(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(tensor.contiguous(memory_format=self.geometry.memory_format) for tensor in tensors)
 
 
 def convolve(
@@ -27,30 +35,21 @@ def convolve(
 ) -> Tensor | None:
     """The convolution of a batched input with the fields of a `Window`, or None if the call is torch's."""
     if torch.is_autocast_enabled("cuda"):
-        dtype = torch.get_autocast_dtype("cuda")
-        input, weight = _autocast(input, dtype), _autocast(weight, dtype)
-        bias = None if bias is None else _autocast(bias, dtype)
-    key = (eager.signature(input), eager.signature(weight), eager.signature(bias), window)
-    passes = _known.get(key)
+        input, weight, bias = native.autocast(input), native.autocast(weight), native.autocast(bias)
+    signature = native.signature(input, weight, bias)
+    passes = _known.get((signature, window))
     if passes is None:
-        geometry = Geometry.of(input, weight, bias, Window(*window))
+        geometry = None if signature is None else Geometry.of(input, weight, bias, Window(*window))
         if geometry is None:
             return None
-        passes = _known.keep(key, _Passes(geometry))
+        passes = _known.keep((signature, window), _Passes(geometry, input, weight))
     if torch.is_grad_enabled():
-        return _Convolution.apply(input, weight, bias, passes, site)
+        return _apply(input, weight, bias, passes, site)
     return _forward(input, weight, bias, passes, site)
 
 
-def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    if tensor.dtype is dtype or tensor.dtype is torch.float64 or not tensor.is_floating_point():
-        return tensor
-    return tensor.to(dtype)
-
-
 def _forward(input: Tensor, weight: Tensor, bias: Tensor | None, passes: _Passes, site: Site) -> Tensor:
-    layout = passes.geometry.memory_format
-    inputs = input.contiguous(memory_format=layout), weight.contiguous(memory_format=layout), bias
+    inputs = (input, weight, bias) if passes.laid_out else (*passes.lay_out(input, weight), bias)
     return planner.run(passes.forward, site, inputs)[0]
 
 
@@ -62,29 +61,34 @@ class _Convolution(torch.autograd.Function):
         ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, passes: _Passes, site: Site
     ) -> Tensor:
         ctx.save_for_backward(input, weight)
-        ctx.passes, ctx.site = passes, site
+        ctx.call = passes, site
         return _forward(input, weight, bias, passes, site)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (input, weight), passes, wanted = ctx.saved_tensors, ctx.passes, ctx.needs_input_grad
-        geometry = passes.geometry
-        if not (
-            eager.backward_on_device(gradient)
-            and eager.still_is(input, geometry.input, geometry.dtype, geometry.device)
-            and eager.still_is(weight, geometry.weight, geometry.dtype, geometry.device)
-            and eager.still_is(gradient, geometry.output, geometry.dtype, geometry.device)
-        ):
-            bias_shape = geometry.output[1:2] if geometry.has_bias else None
-            backward = torch.ops.aten.convolution_backward.default
-            return *backward(gradient, input, weight, bias_shape, *geometry.window, wanted[:3]), None, None
-        layout = geometry.memory_format
-        gradient = gradient.contiguous(memory_format=layout)
-        inputs = input.contiguous(memory_format=layout), weight.contiguous(memory_format=layout), gradient
+        (passes, site), wanted = ctx.call, ctx.needs_input_grad
+        inputs = *ctx.saved_tensors, gradient
+        signature = eager.backward_signature(*inputs)
+        if signature != passes.usual_backward:
+            geometry = passes.geometry
+            # A saved tensor can come back changed, through a saved-tensor hook or an assignment to `.data`.
+            shapes = zip(inputs, passes.forward.shapes, strict=True)
+            if not signature or not all(
+                eager.is_like(*pair, geometry.dtype, geometry.device) for pair in shapes
+            ):
+                bias_shape = geometry.output[1:2] if geometry.has_bias else None
+                backward = torch.ops.aten.convolution_backward.default
+                return *backward(gradient, *inputs[:2], bias_shape, *geometry.window, wanted[:3]), None, None
+            if passes.is_laid_out(*inputs):
+                passes.usual_backward = signature
+            inputs = passes.lay_out(*inputs)
         return (
-            planner.run(passes.input_gradient, ctx.site, inputs)[0] if wanted[0] else None,
-            planner.run(passes.weight_gradient, ctx.site, inputs)[0] if wanted[1] else None,
-            gradient.sum([0, *range(2, gradient.dim())]) if wanted[2] else None,
+            planner.run(passes.input_gradient, site, inputs)[0] if wanted[0] else None,
+            planner.run(passes.weight_gradient, site, inputs)[0] if wanted[1] else None,
+            inputs[2].sum([0, *range(2, gradient.dim())]) if wanted[2] else None,
             None,
             None,
         )
+
+
+_apply = eager.direct_apply(_Convolution)

@@ -39,12 +39,8 @@ class Geometry:
     @classmethod
     def of(cls, input: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> Geometry | None:
         """None for a call that is torch's to run or to reject."""
-        for tensor in (weight,) if bias is None else (weight, bias):
-            if type(tensor) not in eager.PLAIN or (tensor.dtype, tensor.device) != (
-                input.dtype,
-                input.device,
-            ):
-                return None
+        if any(t is not None and (t.dtype, t.device) != (input.dtype, input.device) for t in (weight, bias)):
+            return None
         if input.dtype not in eager.FLOATS or not input.numel() or not weight.numel():
             return None
         if any(len(part) != input.dim() - 2 for part in (*window[:3], window.output_padding)):

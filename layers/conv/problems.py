@@ -8,8 +8,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ..cudnn import Executable, Graph
-from ..planning.problem import Inputs, Outputs, Problem, Shape, block_bytes, dense_strides
+from ..cudnn import Graph
+from ..native import Launch
+from ..planning.problem import Inputs, Outputs, Problem, Shape, block_bytes, dense_strides, prototype
 from . import reference
 from .geometry import Geometry
 
@@ -29,7 +30,7 @@ class _Pass(Problem):
         self.refusal = geometry.refusal()
         if geometry.backend.startswith("CudaDepthwise"):
             self.preference = "torch has a depthwise kernel of its own"
-        self.shapes = geometry.input, geometry.weight, geometry.output
+        self.shapes: tuple[Shape, ...] = geometry.input, geometry.weight, geometry.output
         self._shape = self.shapes[self.computed]
         self._strides = dense_strides(self._shape, geometry.channels_last)
         self.output_bytes = block_bytes(self._shape, self.dtype)
@@ -38,25 +39,19 @@ class _Pass(Problem):
     def graph(self) -> Graph:
         graph, geometry = Graph(), self.geometry
         stride, padding, dilation = geometry.window[:3]
-        shapes = self._as_xwy(*self.shapes)
+        shapes = self.shapes
         if len(stride) == 1:  # cuDNN's convolutions have two or three spatial axes
             stride, padding, dilation = (1, *stride), (0, *padding), (1, *dilation)
             shapes = tuple((*shape[:2], 1, shape[2]) for shape in shapes)
-        tensors = [
-            graph.operand(shape, dense_strides(shape, geometry.channels_last), self.dtype) for shape in shapes
-        ]
-        graph.convolution(self._role(), tensors, stride, padding, dilation, self.dtype == torch.float64)
+        like, tensors = prototype(self._shape, self._strides, self.dtype), []
+        for index, shape in enumerate(shapes):
+            layout = shape, dense_strides(shape, geometry.channels_last), self.dtype
+            tensors.append(
+                graph.output(like, *layout) if index == self.computed else graph.input(index, *layout)
+            )
+        double = self.dtype == torch.float64
+        graph.convolution(self._role(), self._as_xwy(*tensors), stride, padding, dilation, double)
         return graph
-
-    def allocate(self) -> Outputs:
-        return (torch.empty_strided(self._shape, self._strides, dtype=self.dtype, device=self.device),)
-
-    def launch(
-        self, executable: Executable, workspace: Tensor | None, inputs: Inputs, outputs: Outputs
-    ) -> None:
-        tensors = list(inputs)
-        tensors[self.computed] = outputs[0]
-        executable.launch(workspace, *(reversed(tensors) if self.geometry.window.transposed else tensors))
 
     def sample(self, inputs: Inputs, outputs: Outputs) -> list[Tensor]:
         return [outputs[0][tuple(self._points().T)]]
@@ -96,17 +91,21 @@ class _Pass(Problem):
 class Forward(_Pass):
     """Takes the input, the weight and the bias."""
 
-    pass_name, computed, addressed = "forward", _OUTPUT, 2
+    pass_name, computed = "forward", _OUTPUT
 
     def with_torch(self, inputs: Inputs) -> Outputs:
         return (torch.convolution(*inputs, *self.geometry.window),)
 
-    def launch(
-        self, executable: Executable, workspace: Tensor | None, inputs: Inputs, outputs: Outputs
-    ) -> None:
-        super().launch(executable, workspace, inputs, outputs)
-        if inputs[2] is not None:
-            outputs[0].add_(inputs[2].view(-1, *[1] * (len(self._shape) - 2)))
+    def around(self, launch: Launch) -> Launch:
+        spread = -1, *[1] * (len(self._shape) - 2)
+
+        def with_bias(inputs: Inputs, *given: Outputs) -> Any:
+            outputs = launch(inputs, *given)
+            if type(outputs) is not int:
+                outputs[0].add_(inputs[2].view(spread))
+            return outputs
+
+        return with_bias if self.geometry.has_bias else launch
 
     def scratch(self, generator: torch.Generator) -> Inputs:
         input, weight, output = self.shapes
@@ -120,8 +119,6 @@ class Forward(_Pass):
 
 class _Gradient(_Pass):
     """Takes the input, the weight and the output's gradient."""
-
-    addressed = 3
 
     def with_torch(self, inputs: Inputs) -> Outputs:
         input, weight, gradient = inputs

@@ -76,6 +76,7 @@ class Descriptor:
     def __init__(self, kind: Kind) -> None:
         self.kind = kind
         self.pointer = c_void_p()
+        self.settings: list[object] = [int(kind)]  # all that was set, in order
         self._references: list[Descriptor] = []
         self._destroy = library().destroy
         check(library().create(kind, byref(self.pointer)), kind.name)
@@ -88,13 +89,13 @@ class Descriptor:
         self, attribute: Attribute, values: float | Sequence[float], kind: Type = Type.INT64
     ) -> Descriptor:
         values = values if isinstance(values, Sequence) else [values]
-        array = (_ELEMENTS.get(kind, c_int) * len(values))(*values)
-        check(library().set(self.pointer, attribute, kind, len(values), array), attribute.name)
-        return self
+        self.settings.append((int(attribute), values))
+        return self._write(attribute, kind, values)
 
     def link(self, attribute: Attribute, *others: Descriptor) -> Descriptor:
         self._references += others
-        return self.set(attribute, [other.pointer.value or 0 for other in others], Type.BACKEND_DESCRIPTOR)
+        self.settings.append((int(attribute), [other.settings for other in others]))
+        return self._write(attribute, Type.BACKEND_DESCRIPTOR, [other.pointer for other in others])
 
     def finalize(self) -> Descriptor:
         check(library().finalize(self.pointer), self.kind.name)
@@ -115,6 +116,11 @@ class Descriptor:
             child._references.append(self)
         array = (c_void_p * most)(*(child.pointer for child in made))
         return made[: self._read(attribute, Type.BACKEND_DESCRIPTOR, array)] if made else []
+
+    def _write(self, attribute: Attribute, kind: Type, values: Sequence[Any]) -> Descriptor:
+        array = (_ELEMENTS.get(kind, c_int) * len(values))(*values)
+        check(library().set(self.pointer, attribute, kind, len(values), array), attribute.name)
+        return self
 
     def _read(self, attribute: Attribute, kind: Type, array: Any) -> int:
         count, most = c_int64(), 0 if array is None else len(array)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 from collections.abc import Sequence
 from typing import Literal
@@ -11,7 +12,7 @@ import torch
 from .api import Descriptor
 from .constants import Attribute, Kind, Type, Value
 
-ALIGNMENT = 16
+_ALIGNMENT = 16
 
 _DATA_TYPES = {
     torch.float16: Value.DATA_HALF,
@@ -35,18 +36,29 @@ _CONVOLUTIONS = {
 
 
 class Graph:
-    """Tensors and the operations between them. A launch passes the operands in their order of creation."""
+    """Tensors and the operations between them. An operand says where a launch finds its address."""
 
     def __init__(self) -> None:
-        self.operands: list[int] = []
+        self.operands: dict[int, int] = {}
+        self.outputs: list[torch.Tensor] = []
         self.constants: dict[int, float] = {}
         self._operations: list[Descriptor] = []
         self._identifiers = itertools.count(1)
 
-    def operand(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Descriptor:
-        """A tensor in device memory, aligned to `ALIGNMENT` bytes."""
-        self.operands.append(next(self._identifiers))
-        return _tensor(self.operands[-1], shape, strides, dtype).finalize()
+    def input(
+        self, index: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+    ) -> Descriptor:
+        """The launch's input number `index`, which is aligned to 16 bytes."""
+        identifier = next(self._identifiers)
+        self.operands[identifier] = index
+        return _tensor(identifier, shape, strides, dtype).finalize()
+
+    def output(
+        self, like: torch.Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+    ) -> Descriptor:
+        """The launch's next output. torch sees it as `like`, which is on the meta device."""
+        self.outputs.append(like)
+        return self.input(-len(self.outputs), shape, strides, dtype)
 
     def virtual(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Descriptor:
         """A tensor that passes between operations and is never stored."""
@@ -108,6 +120,10 @@ class Graph:
         operation.set(Attribute.OPERATION_NORM_BWD_MODE, Value.BATCH_NORM, Type.NORM_MODE)
         self._add(operation, "OPERATION_NORM_BWD_", tensors)
 
+    def fingerprint(self) -> str:
+        """Equal only for graphs on which a plan of one can stand for a plan of the other."""
+        return hashlib.sha256(repr([each.settings for each in self._operations]).encode()).hexdigest()
+
     def finalize(self, handle: int) -> Descriptor:
         graph = Descriptor(Kind.OPERATIONGRAPH).set(Attribute.OPERATIONGRAPH_HANDLE, handle, Type.HANDLE)
         return graph.link(Attribute.OPERATIONGRAPH_OPS, *self._operations).finalize()
@@ -124,4 +140,4 @@ def _tensor(identifier: int, shape: Sequence[int], strides: Sequence[int], dtype
     tensor = Descriptor(Kind.TENSOR).set(Attribute.TENSOR_UNIQUE_ID, identifier)
     tensor.set(Attribute.TENSOR_DATA_TYPE, _DATA_TYPES[dtype], Type.DATA_TYPE)
     tensor.set(Attribute.TENSOR_DIMENSIONS, shape).set(Attribute.TENSOR_STRIDES, strides)
-    return tensor.set(Attribute.TENSOR_BYTE_ALIGNMENT, ALIGNMENT)
+    return tensor.set(Attribute.TENSOR_BYTE_ALIGNMENT, _ALIGNMENT)

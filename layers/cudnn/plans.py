@@ -6,11 +6,12 @@ import contextlib
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
-from ctypes import addressof, byref, c_float, c_int64, c_void_p
+from ctypes import byref, c_void_p, cast
 from dataclasses import dataclass, field
 
 import torch
 
+from .. import native
 from .api import CudnnError, Descriptor, check, library
 from .constants import Attribute, Kind, Type, Value
 from .graphs import Graph
@@ -29,7 +30,6 @@ class Handle:
 
 _idle_handles: defaultdict[int, list[Handle]] = defaultdict(list)
 _thread = threading.local()
-_captured: set[Executable] = set()
 
 
 class _Lease(dict[int, Handle]):
@@ -67,19 +67,35 @@ class Plan:
     serialized: str | None = None  # cuDNN's JSON of a compiled plan, which loads in milliseconds
     seconds: float | None = None
     checked: bool = False
-    executables: dict[Handle, Executable] = field(default_factory=dict, repr=False)
+    launches: dict[Handle, native.Launch] = field(default_factory=dict, repr=False)
 
     def __str__(self) -> str:
         knobs = " ".join(f"{knob}={value}" for knob, value in sorted(self.knobs.items()))
         return f"cudnn engine {self.engine}" + (f" ({knobs})" if knobs else "")
 
-    def build(self, graph: Graph, handle: Handle) -> Executable:
+    def build(self, graph: Graph, handle: Handle) -> native.Launch:
+        """Only the thread that holds `handle` may call the result."""
         built = self._load(handle) or self._compile(graph, handle)
         (needed,) = built.get(Attribute.EXECUTION_PLAN_WORKSPACE_SIZE)
         if needed > self.workspace_bytes:
             raise CudnnError(f"{self} needs {needed} bytes of workspace, not {self.workspace_bytes}")
-        self.executables[handle] = Executable(built, graph, handle, self.compiled)
-        return self.executables[handle]
+        cudnn = library()
+        calls = cudnn.create, cudnn.set, cudnn.finalize, cudnn.set_stream, cudnn.execute, cudnn.destroy
+        recipe = native.Recipe(
+            cudnn=tuple(cast(call, c_void_p) for call in calls),
+            handle=handle.pointer,
+            plan=built.pointer,
+            device=handle.device,
+            workspace_bytes=self.workspace_bytes,
+            compiled=self.compiled,
+            operands=len(graph.operands),
+            constants=len(graph.constants),
+            identifiers=(*graph.operands, *graph.constants),
+            sources=tuple(graph.operands.values()),
+            values=tuple(graph.constants.values()),
+        )
+        self.launches[handle] = native.launcher(recipe, graph.outputs, built)
+        return self.launches[handle]
 
     def _load(self, handle: Handle) -> Descriptor | None:
         if self.serialized is not None:
@@ -161,46 +177,3 @@ def _describe(config: Descriptor, rejected: set[int]) -> Plan | None:
         workspace_bytes=config.get(Attribute.ENGINECFG_WORKSPACE_SIZE)[0],
         compiled=Value.BEHAVIOR_NOTE_RUNTIME_COMPILATION in behaviour,
     )
-
-
-_PACK, _INT64, _POINTER = int(Kind.VARIANT_PACK), int(Type.INT64), int(Type.VOID_PTR)
-_IDENTIFIERS, _ADDRESSES = int(Attribute.VARIANT_PACK_UNIQUE_IDS), int(Attribute.VARIANT_PACK_DATA_POINTERS)
-_WORKSPACE = int(Attribute.VARIANT_PACK_WORKSPACE)
-
-
-class Executable:
-    """A plan built on one handle. Only the thread that holds the handle launches it."""
-
-    def __init__(self, built: Descriptor, graph: Graph, handle: Handle, compiled: bool) -> None:
-        self._built, self._handle, self._compiled = built, handle, compiled
-        self._constants = [c_float(value) for value in graph.constants.values()]
-        self._operands, self._count = len(graph.operands), len(graph.operands) + len(graph.constants)
-        self._identifiers = (c_int64 * self._count)(*graph.operands, *graph.constants)
-        self._addresses = (c_void_p * self._count)(*[0] * self._operands, *map(addressof, self._constants))
-        self._workspace = (c_void_p * 1)()
-        self._pack = (c_void_p * 1)()
-        self._library = library()
-
-    def launch(self, workspace: torch.Tensor | None, *operands: torch.Tensor) -> None:
-        """Queue the work on the current stream.
-
-        The caller may free the workspace at once: its block goes back to this same stream.
-        """
-        cudnn, handle, count = self._library, self._handle, self._count
-        if self._compiled and torch._C._cuda_isCurrentStreamCapturing():
-            _captured.add(self)  # a CUDA graph may replay these kernels at any later time
-        self._addresses[: self._operands] = [operand.data_ptr() for operand in operands]
-        self._workspace[0] = None if workspace is None else workspace.data_ptr()
-        status = cudnn.create(_PACK, self._pack)
-        if not status:
-            pack = self._pack[0]
-            status = (
-                cudnn.set(pack, _IDENTIFIERS, _INT64, count, self._identifiers)
-                or cudnn.set(pack, _ADDRESSES, _POINTER, count, self._addresses)
-                or cudnn.set(pack, _WORKSPACE, _POINTER, 1, self._workspace)
-                or cudnn.finalize(pack)
-                or cudnn.set_stream(handle.pointer, torch._C._cuda_getCurrentRawStream(handle.device))
-                or cudnn.execute(handle.pointer, self._built.pointer, pack)
-            )
-            cudnn.destroy(pack)
-        check(status, "a launch")

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import eager
+from .. import eager, native
 from ..planning import planner
 from ..planning.sites import Site
-from .geometry import Fusion, Geometry
+from .geometry import Fusion, Geometry, statistics_dtype
 from .problems import Backward, Forward
 
 _known = eager.Memo()
@@ -20,16 +20,17 @@ _known = eager.Memo()
 class Passes:
     def __init__(self, geometry: Geometry) -> None:
         self.geometry, self.forward, self.backward = geometry, Forward(geometry), Backward(geometry)
+        self.usual_backward = b""  # the signature of a gradient and saved tensors that need no copy
 
 
 def describe(
     input: Tensor, per_channel: tuple[Tensor | None, ...], eps: float, fusion: Fusion
 ) -> Passes | None:
     """The passes of a call, fused if cuDNN has such a graph at all. None if the call is torch's."""
-    key = (eager.signature(input), *map(eager.signature, per_channel), eps, fusion)
+    key = native.signature(input, *per_channel), eps, fusion
     passes = _known.get(key)
     if passes is None:
-        geometry = Geometry.of(input, per_channel, eps)
+        geometry = None if key[0] is None else Geometry.of(input, per_channel, eps)
         if geometry is None:
             return None
         if geometry.channels_last and not geometry.shape[1] % 8 and not geometry.refusal():
@@ -48,18 +49,15 @@ def normalise(
 ) -> Tensor:
     if torch.is_grad_enabled():
         weight, bias, mean, variance = per_channel
-        return _BatchNorm.apply(input, residual, weight, bias, (passes, site, mean, variance, momentum))
+        return _apply(input, residual, weight, bias, (passes, site, mean, variance, momentum))
     return planner.run(passes.forward, site, (input, residual, *per_channel, momentum))[0]
 
 
 def _laid_out(tensor: Tensor, passes: Passes) -> Tensor:
-    if tensor.stride() == passes.backward.strides:
-        return tensor
-    return (
-        tensor.movedim(1, -1).contiguous().movedim(-1, 1)
-        if passes.geometry.channels_last
-        else tensor.contiguous()
-    )
+    if not passes.geometry.channels_last:
+        return tensor.contiguous()
+    rows = tensor.movedim(1, -1)
+    return tensor if rows.is_contiguous() else rows.contiguous().movedim(-1, 1)
 
 
 class _BatchNorm(torch.autograd.Function):
@@ -75,7 +73,7 @@ class _BatchNorm(torch.autograd.Function):
         rest: Any,
     ) -> Tensor:
         passes, site, *running = rest
-        ctx.passes, ctx.site = passes, site
+        ctx.call = passes, site
         outputs = planner.run(passes.forward, site, (input, residual, weight, bias, *running))
         ctx.save_for_backward(
             input, weight, outputs[1], outputs[2], outputs[3] if passes.geometry.fusion else None
@@ -84,20 +82,18 @@ class _BatchNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        passes, wanted = ctx.passes, ctx.needs_input_grad
-        geometry = passes.geometry
-        input, weight, *saved = ctx.saved_tensors
-        if (
-            eager.backward_on_device(gradient)
-            and eager.still_is(gradient, geometry.shape, geometry.dtype, geometry.device)
-            and eager.still_is(input, geometry.shape, geometry.dtype, geometry.device)
-            and _vectors_unchanged(geometry, weight, saved)
-            and 0 not in gradient.stride()  # torch's kernel reads a broadcast gradient with no copy
-        ):
-            inputs = _laid_out(gradient, passes), _laid_out(input, passes), weight, *saved
-            results = planner.run(passes.backward, ctx.site, inputs)
+        (passes, site), wanted = ctx.call, ctx.needs_input_grad
+        inputs = gradient, *ctx.saved_tensors
+        signature = eager.backward_signature(*inputs)
+        if signature == passes.usual_backward:
+            results = planner.run(passes.backward, site, inputs)
+        # torch's kernel reads a broadcast gradient with no copy.
+        elif signature and _as_described(passes.geometry, inputs) and 0 not in gradient.stride():
+            gradient, input = _laid_out(gradient, passes), _laid_out(inputs[1], passes)
+            passes.usual_backward = native.signature(gradient, input, *inputs[2:])
+            results = planner.run(passes.backward, site, (gradient, input, *inputs[2:]))
         else:
-            results = passes.backward.with_ops((gradient, input, weight, *saved))
+            results = passes.backward.with_ops(inputs)
         return (
             results[0] if wanted[0] else None,
             results[3] if wanted[1] else None,
@@ -107,15 +103,17 @@ class _BatchNorm(torch.autograd.Function):
         )
 
 
-def _vectors_unchanged(geometry: Geometry, weight: Tensor | None, saved: list[Any]) -> bool:
-    shape, device, (mean, inverse, mask) = geometry.shape[1:2], geometry.device, saved
-    dtype = torch.float64 if geometry.dtype is torch.float64 else torch.float32
-    return (
-        (
-            weight is None
-            or (eager.still_is(weight, shape, geometry.parameter_dtype, device) and weight.is_contiguous())
-        )
-        and eager.still_is(mean, shape, dtype, device)
-        and eager.still_is(inverse, shape, dtype, device)
-        and (mask is None or eager.still_is(mask, (shape[0] * geometry.values // 8,), torch.uint8, device))
+_apply = eager.direct_apply(_BatchNorm)
+
+
+def _as_described(geometry: Geometry, inputs: tuple[Any, ...]) -> bool:
+    """A saved tensor can come back changed, through a saved-tensor hook or an assignment to `.data`."""
+    whole, channels = (geometry.shape, geometry.dtype), geometry.shape[1:2]
+    statistic = channels, statistics_dtype(geometry.dtype)
+    mask = (channels[0] * geometry.values // 8,), torch.uint8
+    expected = whole, whole, (channels, geometry.parameter_dtype), statistic, statistic, mask
+    return all(
+        tensor is None
+        or (eager.is_like(tensor, *kind, geometry.device) and (kind is whole or tensor.is_contiguous()))
+        for tensor, kind in zip(inputs, expected, strict=True)
     )

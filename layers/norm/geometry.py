@@ -42,7 +42,7 @@ class Geometry:
         if input.dtype not in eager.FLOATS or dtype not in (input.dtype, statistics_dtype(input.dtype)):
             return None
         if not all(
-            eager.still_is(t, input.shape[1:2], dtype, input.device) and t.is_contiguous() for t in present
+            eager.is_like(t, input.shape[1:2], dtype, input.device) and t.is_contiguous() for t in present
         ):
             return None
         if not input.numel() > input.shape[1] or not eps > 0 or (mean is None) != (variance is None):

@@ -71,7 +71,7 @@ def _fusion(input: Tensor, residual: Any) -> Fusion:
         return ""
     if residual is None:
         return "relu"
-    same = type(residual) in eager.PLAIN and eager.still_is(residual, input.shape, input.dtype, input.device)
+    same = eager.on_device(residual) and eager.is_like(residual, input.shape, input.dtype, input.device)
     return "add relu" if same and residual.movedim(1, -1).is_contiguous() else ""
 
 

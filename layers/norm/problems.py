@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..cudnn import Executable, Graph
-from ..planning.problem import Inputs, Outputs, Problem, block_bytes, dense_strides
+from ..cudnn import Graph
+from ..native import Launch
+from ..planning.problem import Inputs, Outputs, Problem, block_bytes, dense_strides, prototype
 from . import masks
 from .geometry import FEWEST_VALUES, Geometry, statistics_dtype
 
@@ -37,14 +38,19 @@ class _Pass(Problem):
         # The sampled channels, the bytes of an unpacked mask, and torch's partial sums.
         self._check_bytes = 4 * self._tensor_bytes // shape[1] + 8 * self._mask_bytes + (1 << 20)
 
-    def _whole(self, graph: Graph, dtype: torch.dtype | None = None, virtual: bool = False) -> Any:
-        strides = dense_strides(self._shape4, self.geometry.channels_last)
-        return (graph.virtual if virtual else graph.operand)(self._shape4, strides, dtype or self.dtype)
+    def _whole(self, dtype: torch.dtype | None = None) -> tuple[Any, ...]:
+        """The shape, strides and type, for cuDNN, of a tensor like the input."""
+        return self._shape4, dense_strides(self._shape4, self.geometry.channels_last), dtype or self.dtype
 
-    def _vectors(self, graph: Graph, *names: str) -> dict[str, Any]:
+    def _vector(self) -> tuple[Any, ...]:
         shape = (1, self._shape4[1]) + (1,) * (len(self._shape4) - 2)
-        strides = dense_strides(shape, self.geometry.channels_last)
-        return {f"{name}_DESC": graph.operand(shape, strides, torch.float32) for name in names}
+        return shape, dense_strides(shape, self.geometry.channels_last), torch.float32
+
+    def _whole_output(self, graph: Graph) -> Any:
+        return graph.output(prototype(self.geometry.shape, self.strides, self.dtype), *self._whole())
+
+    def _vector_output(self, graph: Graph) -> Any:
+        return graph.output(prototype(self._shape4[1:2], (1,), torch.float32), *self._vector())
 
     def _new_tensor(self) -> Tensor:
         return torch.empty_strided(self.geometry.shape, self.strides, dtype=self.dtype, device=self.device)
@@ -52,8 +58,20 @@ class _Pass(Problem):
     def _new_vector(self, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(self._shape4[1], dtype=dtype, device=self.device)
 
-    def _as_float(self, parameter: Tensor | None, absent: float) -> Tensor:
-        return self._new_vector().fill_(absent) if parameter is None else parameter.float()
+    def _with_floats(self, launch: Launch, absent: dict[int, float]) -> Launch:
+        """cuDNN needs the parameters at these indices in float, and present."""
+        geometry = self.geometry
+        if geometry.has_weight and geometry.has_bias and geometry.parameter_dtype == torch.float32:
+            return launch
+
+        def converting(inputs: Inputs, *given: Outputs) -> Any:
+            converted = list(inputs)
+            for index, value in absent.items():
+                parameter = inputs[index]
+                converted[index] = self._new_vector().fill_(value) if parameter is None else parameter.float()
+            return launch(tuple(converted), *given)
+
+        return converting
 
     def _random_tensor(self, generator: torch.Generator) -> Tensor:
         return self._new_tensor().normal_(0.5, 1.0, generator=generator)
@@ -82,7 +100,7 @@ class Forward(_Pass):
     Gives the output, the batch's mean and inverse deviation, and with ReLU its mask.
     """
 
-    pass_name, addressed = "forward", 4
+    pass_name = "forward"
 
     def __init__(self, geometry: Geometry) -> None:
         super().__init__(geometry)
@@ -103,62 +121,50 @@ class Forward(_Pass):
 
     def graph(self) -> Graph:
         graph, rank = Graph(), len(self._shape4)
-        input, output = self._whole(graph), self._whole(graph)
-        vectors = self._vectors(
-            graph,
-            *("SCALE", "BIAS", "MEAN", "INV_VARIANCE"),
-            *("INPUT_RUNNING_MEAN", "INPUT_RUNNING_VAR", "OUTPUT_RUNNING_MEAN", "OUTPUT_RUNNING_VAR"),
+        output, mean, inverse = (
+            self._whole_output(graph),
+            self._vector_output(graph),
+            self._vector_output(graph),
         )
-        value = self._whole(graph, torch.float32, virtual=True) if self._relu else output
+        if self._relu:
+            mask = graph.output(prototype((self._mask_bytes,), (1,), torch.uint8), *self._whole(torch.bool))
+        value = graph.virtual(*self._whole(torch.float32)) if self._relu else output
         # A factor of 1 makes the "running" outputs the batch's own, so cuDNN never sees the user's.
-        eps, factor = graph.constant(self.geometry.eps, rank), graph.constant(1.0, rank)
+        # The old statistics then have no weight, and the scale stands in for them.
         graph.batch_norm_forward(
-            XDESC=input, YDESC=value, EPSILON_DESC=eps, EXP_AVG_FACTOR_DESC=factor, **vectors
+            XDESC=graph.input(0, *self._whole()),
+            SCALE_DESC=graph.input(2, *self._vector()),
+            BIAS_DESC=graph.input(3, *self._vector()),
+            EPSILON_DESC=graph.constant(self.geometry.eps, rank),
+            EXP_AVG_FACTOR_DESC=graph.constant(1.0, rank),
+            INPUT_RUNNING_MEAN_DESC=graph.input(2, *self._vector()),
+            INPUT_RUNNING_VAR_DESC=graph.input(2, *self._vector()),
+            YDESC=value,
+            MEAN_DESC=mean,
+            INV_VARIANCE_DESC=inverse,
+            OUTPUT_RUNNING_MEAN_DESC=self._vector_output(graph),
+            OUTPUT_RUNNING_VAR_DESC=self._vector_output(graph),
         )
         if self._adds:
-            total = self._whole(graph, torch.float32, virtual=True)
-            value = graph.pointwise("add", value, self._whole(graph), total)
+            total = graph.virtual(*self._whole(torch.float32))
+            value = graph.pointwise("add", value, graph.input(1, *self._whole()), total)
         if self._relu:
             graph.pointwise("relu", value, None, output)
-            graph.pointwise("greater", output, graph.constant(0.0, rank), self._whole(graph, torch.bool))
+            graph.pointwise("greater", output, graph.constant(0.0, rank), mask)
         return graph
 
-    def allocate(self) -> Outputs:
-        output, vector = self._new_tensor(), self._new_vector
-        if self._relu:
-            mask = torch.empty(self._mask_bytes, dtype=torch.uint8, device=self.device)
-            return output, vector(), vector(), mask, vector(), vector()
-        return output, vector(), vector(), vector(), vector()
+    def around(self, launch: Launch) -> Launch:
+        launch, dtype = self._with_floats(launch, {2: 1.0, 3: 0.0}), self.geometry.parameter_dtype
 
-    def launch(
-        self, executable: Executable, workspace: Tensor | None, inputs: Inputs, outputs: Outputs
-    ) -> None:
-        input, residual, weight, bias, running_mean, running_variance, momentum = inputs
-        output, mean, inverse, *mask, batch_mean, batch_variance = outputs
-        scale, shift = self._as_float(weight, 1.0), self._as_float(bias, 0.0)
-        fused = mask if residual is None else (residual, *mask)
-        # The old running statistics have no weight, so any vector stands in for them.
-        executable.launch(
-            workspace,
-            input,
-            output,
-            scale,
-            shift,
-            mean,
-            inverse,
-            scale,
-            scale,
-            batch_mean,
-            batch_variance,
-            *fused,
-        )
-        if running_mean is not None:
-            if running_mean.dtype is not torch.float32:
-                batch_mean, batch_variance = batch_mean.to(running_mean), batch_variance.to(running_mean)
-            # Through `.data`, as torch's kernels leave the version of running statistics alone.
-            torch._foreach_lerp_(
-                [running_mean.data, running_variance.data], [batch_mean, batch_variance], momentum
-            )
+        def tracking(inputs: Inputs, *given: Outputs) -> Any:
+            outputs = launch(inputs, *given)
+            if type(outputs) is not int:
+                batch = outputs[-2:] if dtype is torch.float32 else [part.to(dtype) for part in outputs[-2:]]
+                # Through `.data`, as torch's kernels leave the version of running statistics alone.
+                torch._foreach_lerp_([inputs[4].data, inputs[5].data], batch, inputs[6])
+            return outputs
+
+        return tracking if self.geometry.tracks else launch
 
     def scratch(self, generator: torch.Generator) -> Inputs:
         geometry = self.geometry
@@ -209,7 +215,7 @@ class Backward(_Pass):
     Gives the gradients of the input, weight and bias, and that of a residual.
     """
 
-    pass_name, addressed = "backward", 6
+    pass_name = "backward"
 
     def __init__(self, geometry: Geometry) -> None:
         super().__init__(geometry)
@@ -239,25 +245,24 @@ class Backward(_Pass):
 
     def graph(self) -> Graph:
         graph = Graph()
-        gradient, input, result = self._whole(graph), self._whole(graph), self._whole(graph)
-        vectors = self._vectors(graph, "SCALE", "MEAN", "INV_VARIANCE", "DSCALE", "DBIAS")
+        results = {"DXDESC": self._whole_output(graph)}
+        results |= {"DSCALE_DESC": self._vector_output(graph), "DBIAS_DESC": self._vector_output(graph)}
+        gradient = graph.input(0, *self._whole())
         if self._relu:
-            mask = self._whole(graph, torch.bool)
-            gradient = graph.pointwise("multiply", gradient, mask, self._whole(graph, virtual=not self._adds))
-        graph.batch_norm_backward(DYDESC=gradient, XDESC=input, DXDESC=result, **vectors)
+            masked = self._whole_output(graph) if self._adds else graph.virtual(*self._whole())
+            gradient = graph.pointwise("multiply", gradient, graph.input(5, *self._whole(torch.bool)), masked)
+        graph.batch_norm_backward(
+            DYDESC=gradient,
+            XDESC=graph.input(1, *self._whole()),
+            SCALE_DESC=graph.input(2, *self._vector()),
+            MEAN_DESC=graph.input(3, *self._vector()),
+            INV_VARIANCE_DESC=graph.input(4, *self._vector()),
+            **results,
+        )
         return graph
 
-    def allocate(self) -> Outputs:
-        outputs = self._new_tensor(), self._new_vector(), self._new_vector()
-        return (*outputs, self._new_tensor()) if self._adds else outputs
-
-    def launch(
-        self, executable: Executable, workspace: Tensor | None, inputs: Inputs, outputs: Outputs
-    ) -> None:
-        gradient, input, weight, mean, inverse, mask = inputs
-        fused = () if mask is None else (mask, *outputs[3:])
-        scale = self._as_float(weight, 1.0)
-        executable.launch(workspace, gradient, input, outputs[0], scale, mean, inverse, *outputs[1:3], *fused)
+    def around(self, launch: Launch) -> Launch:
+        return self._with_floats(launch, {2: 1.0})
 
     def scratch(self, generator: torch.Generator) -> Inputs:
         input = self._random_tensor(generator)

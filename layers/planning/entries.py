@@ -46,9 +46,6 @@ class Entries:
     def __len__(self) -> int:
         return len(self._entries)
 
-    def all(self) -> list[Entry]:
-        return list(self._entries.values())
-
     def find(self, site: Site, problem: Problem, flags: Flags) -> Entry:
         key = (problem.description, problem.pass_name, problem.device, *flags)
         if key not in self._entries:
@@ -58,12 +55,17 @@ class Entries:
         if site not in self.sites and len(self.sites) >= _MOST_SITES:
             oldest = next(iter(self.sites))
             del self.sites[oldest]
-            oldest.entries = {}
+            oldest.entries, oldest.shortcuts = {}, {}
         self.sites[site] = None
         site.entries[key] = self._entries[key]
         return self._entries[key]
 
+    def drop_shortcuts(self) -> None:
+        for site in self.sites:
+            site.shortcuts = {}
+
     def clear(self) -> None:
+        self.drop_shortcuts()
         self._entries.clear()
         for site in self.sites:
             site.entries, site.finished = {}, set()
@@ -71,6 +73,7 @@ class Entries:
 
     def _evict(self) -> None:
         """Forget the quarter that has gone unused for longest."""
+        self.drop_shortcuts()
         by_age = sorted(self._entries.items(), key=lambda item: (item[1].last_pass, item[1].tuned))
         self._entries = dict(by_age[len(by_age) // 4 :])
         for site in self.sites:

@@ -6,12 +6,15 @@ import sys
 import threading
 import time
 import warnings
+from functools import partial
+from typing import Any
 
 import torch
 
-from .. import cudnn
-from ..cudnn import CudnnError, Executable, Plan
-from ..cudnn.graphs import ALIGNMENT
+from binpool import alloc
+
+from .. import cudnn, native
+from ..cudnn import CudnnError, Plan
 from . import budget, fallback, passes, store, tuner
 from .budget import SMALL, Budget, settings
 from .entries import Entries, Entry
@@ -20,6 +23,7 @@ from .sites import Site
 
 _PASSES_TO_RECUR = 3  # a shape that is new after the first pass is tuned once it has been in this many
 _QUIET_SECONDS = 3.0
+_MOST_SHORTCUTS = 256  # for one layer; each new thread makes its own
 
 entries = Entries()
 lock = threading.RLock()
@@ -30,32 +34,35 @@ _pass_number = 0
 
 def run(problem: Problem, site: Site, inputs: Inputs) -> Outputs:
     """Compute `problem` by the best means known so far."""
-    # A dispatch mode cannot see cuDNN's work, so it gets torch's.
-    if torch._C._len_torch_dispatch_stack() or not torch._C._get_cudnn_enabled():
+    key = problem, native.state(inputs), problem.obeys_tf32 and _tf32()
+    shortcut = site.shortcuts.get(key)
+    if shortcut is not None:
+        outputs = shortcut(inputs)
+        if type(outputs) is not int:  # a launch that failed changed nothing, and stage 3 meets it again
+            return outputs
+    _, state, tf32 = key
+    if state & native.FOR_TORCH:
         return problem.with_torch(inputs)
-    device = problem.device
-    if torch._C._cuda_getDevice() != device.index:
-        with torch.cuda.device(device):
+    if state & native.OTHER_DEVICE:
+        with torch.cuda.device(problem.device):
             return run(problem, site, inputs)
-    aligned = True
-    for tensor in inputs[: problem.addressed]:
-        if tensor is not None:
-            address = tensor.data_ptr()
-            if not address or tensor.is_neg():  # its values are not at its address
-                return problem.with_torch(inputs)
-            aligned = aligned and not address % ALIGNMENT
-    deterministic, tf32 = _numerical_flags(problem)
-    entry = site.entries.get((problem.description, problem.pass_name, device, deterministic, tf32, aligned))
-    if entry is None:
-        with lock:
-            entry = entries.find(site, problem, Flags(deterministic, tf32, aligned))
-    entry.last_pass = _pass_number
-    return _run_tuned(entry, inputs) if entry.tuned else _run_untuned(entry, site, inputs)
+    with lock:
+        entry = entries.find(
+            site, problem, Flags(bool(state & native.DETERMINISTIC), tf32, bool(state & native.ALIGNED))
+        )
+        entry.last_pass = _pass_number
+    if not entry.tuned:
+        return _run_untuned(entry, site, inputs)
+    outputs, shortcut = _run_tuned(entry, inputs)
+    if shortcut is not None:
+        if len(site.shortcuts) >= _MOST_SHORTCUTS:
+            site.shortcuts = {}
+        site.shortcuts[key] = shortcut
+    return outputs
 
 
-def _numerical_flags(problem: Problem) -> tuple[bool, bool]:
-    deterministic = torch._C._get_cudnn_deterministic() or torch._C._get_deterministic_algorithms()
-    return deterministic, problem.obeys_tf32 and torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+def _tf32() -> bool:
+    return torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
 
 
 # Stage 1: torch's kernel under a cap.
@@ -72,7 +79,7 @@ def _run_untuned(entry: Entry, site: Site, inputs: Inputs) -> Outputs:
             _tune(entry, Budget.take(device))
             entry.first_kernel = str(entry.ladder[0]) if entry.ladder else "torch"
             entry.first_workspace_bytes = entry.ladder[0].workspace_bytes if entry.ladder else 0
-            return _run_tuned(entry, inputs)
+            return _run_tuned(entry, inputs)[0]
     entry.level = max(entry.level, budget.live_and_peak(device)[0] + problem.output_bytes)
     allowed = SMALL
     # torch remembers the kernel that a cap left it with. Where nothing will replace it, spare it the cap.
@@ -119,6 +126,7 @@ def tune_now() -> None:
 
 
 def _tune_all(due: list[Entry], devices: set[int], seconds: float, asked: bool) -> None:
+    entries.drop_shortcuts()  # the next call through each also tells which entries are still in use
     _budgets.update({device: Budget.take(device) for device in devices})
     # Convolutions gain most and compile least, so they come first, and the largest first among them.
     due.sort(key=lambda entry: (entry.problem.frugal, -entry.problem.scratch_bytes, entry.problem.name))
@@ -145,7 +153,8 @@ def _tune(entry: Entry, memory: Budget, asked: bool = False) -> None:
         entry.budget_bytes = memory.workspace_bytes(entry.level)
     room = memory.tuning_bytes(problem.frugal and not asked)
     limits = tuner.Limits(entry.budget_bytes, room, entry.torch_allowed)
-    same_flags = _numerical_flags(problem) == flags[:2]
+    deterministic = torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    same_flags = (deterministic, problem.obeys_tf32 and _tf32()) == flags[:2]
     try:
         choice = (
             tuner.Choice(entry.refusal) if entry.refusal else tuner.choose(problem, flags, limits, same_flags)
@@ -168,56 +177,61 @@ def forget() -> None:
 # Stage 3: borrow the workspace for each call, and step down when it no longer fits.
 
 
-def _run_tuned(entry: Entry, inputs: Inputs) -> Outputs:
-    problem, fixed = entry.problem, entry.flags.deterministic
+def _run_tuned(entry: Entry, inputs: Inputs) -> tuple[Outputs, Any]:
+    """Return the outputs, and the call that gave them if later ones can skip straight to it."""
+    problem = entry.problem
+    guards_peak = settings.workspace == "peak" and not entry.flags.deterministic
+    repeatable = True
     for plan in entry.ladder:
-        nbytes = plan.workspace_bytes
-        if nbytes > SMALL and not fixed and nbytes > _room_under_peak(problem):
-            continue  # for this call only: the peak may yet rise by itself
+        if guards_peak and plan.workspace_bytes > SMALL:
+            repeatable = False
+            if plan.workspace_bytes > budget.under_peak(problem.device.index) - problem.output_bytes:
+                continue  # for this call only: the peak may yet rise by itself
         try:
-            executable = _executable(plan, problem)
-            if executable is None:
+            launch = _launch_of(plan, problem)
+            if launch is None:
+                repeatable = False
                 break
-            outputs = problem.allocate()
-            try:
-                workspace = torch.empty(nbytes, dtype=torch.uint8, device=problem.device) if nbytes else None
-            except torch.OutOfMemoryError:
-                if fixed:
-                    raise
-                del outputs
-                _step_down(entry, plan, "its workspace no longer fitted")
-                continue
-            problem.launch(executable, workspace, inputs, outputs)
-            return outputs
+            outputs = launch(inputs)
+            if not isinstance(outputs, int):
+                return outputs, launch if repeatable else None
+            if outputs != native.NO_WORKSPACE:
+                cudnn.check(outputs, "a launch")
         except CudnnError as error:
-            outputs, workspace = (), None
             warnings.warn(
                 f"binpool dropped {plan} for {problem.name}: {error}.", RuntimeWarning, stacklevel=1
             )
             _step_down(entry, plan, str(error))
+        else:
+            if entry.flags.deterministic:
+                raise torch.OutOfMemoryError(
+                    f"CUDA out of memory. {problem.name} needs {alloc.format_size(plan.workspace_bytes)} of "
+                    "workspace, and deterministic mode never changes plan. Lower it with "
+                    "layers.configure(workspace=...)."
+                )
+            _step_down(entry, plan, "its workspace no longer fitted")
     allowed = entry.torch_allowed
-    if allowed is not None and allowed > SMALL and not fixed:
-        allowed = max(SMALL, min(allowed, _room_under_peak(problem)))
-    return fallback.run_unmeasured(problem, inputs, allowed)
+    if guards_peak and allowed is not None and allowed > SMALL:
+        repeatable = False
+        allowed = max(SMALL, min(allowed, budget.under_peak(problem.device.index) - problem.output_bytes))
+    kernel = (
+        partial(fallback.run_unmeasured, problem, allowed=allowed)
+        if problem.obeys_cap
+        else problem.with_torch
+    )
+    return kernel(inputs), kernel if repeatable else None
 
 
-def _room_under_peak(problem: Problem) -> int:
-    if settings.workspace != "peak":
-        return sys.maxsize
-    return budget.under_peak(problem.device.index) - problem.output_bytes
-
-
-def _executable(plan: Plan, problem: Problem) -> Executable | None:
+def _launch_of(plan: Plan, problem: Problem) -> native.Launch | None:
     """`plan` as built for this thread. None if it is not, and a graph capture forbids building it."""
     handle = cudnn.current_handle(problem.device.index)
-    if handle is None:
+    if handle is None or (handle not in plan.launches and torch.cuda.is_current_stream_capturing()):
         return None
-    executable = plan.executables.get(handle)
-    if executable is None and not torch.cuda.is_current_stream_capturing():
-        return plan.build(problem.graph(), handle)
-    return executable
+    return problem.around(plan.launches.get(handle) or plan.build(problem.graph(), handle))
 
 
 def _step_down(entry: Entry, plan: Plan, cause: str) -> None:
-    entry.ladder = [other for other in entry.ladder if other is not plan]
-    entry.reason = f"stepped down from {plan}: {cause}"
+    with lock:
+        entry.ladder = [other for other in entry.ladder if other is not plan]
+        entry.reason = f"stepped down from {plan}: {cause}"
+        entries.drop_shortcuts()

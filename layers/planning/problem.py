@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..cudnn import Executable, Graph
+from ..cudnn import Graph
+from ..native import Launch
 
 Inputs = tuple[Any, ...]  # tensors, absent tensors and numbers
 Outputs = Sequence[torch.Tensor]
@@ -33,7 +34,6 @@ class Problem(ABC):
     description: str  # tells apart any two problems of a pass
     device: torch.device
     dtype: torch.dtype
-    addressed: int  # how many of the inputs, from the first, cuDNN is given
     output_bytes: int
     scratch_bytes: int  # inputs, outputs and the check's temporaries
     refusal: str | None = None  # why cuDNN is not asked
@@ -50,16 +50,12 @@ class Problem(ABC):
     def with_torch(self, inputs: Inputs) -> Outputs: ...
 
     @abstractmethod
-    def graph(self) -> Graph: ...
+    def graph(self) -> Graph:
+        """Its outputs begin with those that `with_torch` returns."""
 
-    @abstractmethod
-    def allocate(self) -> Outputs:
-        """Empty outputs for `launch`. They begin with those that `with_torch` returns."""
-
-    @abstractmethod
-    def launch(
-        self, executable: Executable, workspace: torch.Tensor | None, inputs: Inputs, outputs: Outputs
-    ) -> None: ...
+    def around(self, launch: Launch) -> Launch:
+        """The launch of `graph`, with whatever must be done before and after it."""
+        return launch
 
     @abstractmethod
     def scratch(self, generator: torch.Generator) -> Inputs:
@@ -88,6 +84,10 @@ def dense_strides(shape: Shape, channels_last: bool) -> Shape:
     for axis in reversed(order):
         strides[axis], step = step, step * shape[axis]
     return tuple(strides)
+
+
+def prototype(shape: Shape, strides: Shape, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
 
 
 def block_bytes(shape: Shape, dtype: torch.dtype) -> int:

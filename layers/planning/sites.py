@@ -17,6 +17,9 @@ class Site:
     def __init__(self, kind: str, name: str | None = None) -> None:
         self.kind, self.name, self.number = kind, name, next(_numbers)
         self.entries: dict[tuple[Any, ...], Any] = {}
+        self.shortcuts: dict[
+            tuple[Any, ...], Any
+        ] = {}  # by problem and state: the call that `run` would make
         self.finished: set[str] = set()  # the kinds of pass that it has been through
 
     def __str__(self) -> str:
@@ -32,6 +35,9 @@ class Planned:
     @cached_property
     def _site(self) -> Site:
         return Site(type(self).__name__)
+
+    def __prepare_scriptable__(self) -> None:
+        raise TypeError("torch.jit.script cannot compile binpool's layers. Call layers.revert(model) first.")
 
 
 def name_layers(model: nn.Module) -> None:

@@ -47,6 +47,7 @@ def key(problem: Problem, flags: Flags, timed: bool) -> dict[str, object]:
     card = torch.cuda.get_device_properties(problem.device)
     return {
         "problem": problem.name,
+        "graph": problem.graph().fingerprint(),  # another binpool may number the tensors differently
         "card": f"{card.name}, sm{card.major}{card.minor}, {card.multi_processor_count} multiprocessors",
         "simulated": bool(os.environ.get("BINPOOL_SIMULATE")),
         "cudnn": cudnn.version(),

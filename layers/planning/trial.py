@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from .. import cudnn, native
 from ..cudnn import Handle, Plan
 from . import fallback
 from .problem import Flags, Inputs, Outputs, Problem
@@ -45,6 +46,7 @@ class Trial:
 
     def __init__(self, problem: Problem, flags: Flags, handle: Handle, torch_allowed: int | None) -> None:
         self._problem, self._flags, self._handle, self._torch_allowed = problem, flags, handle, torch_allowed
+        self._graph = problem.graph()
         self._inputs = problem.scratch(torch.Generator(problem.device).manual_seed(0))
         self._exact = problem.exact(self._inputs) if values_are_real() else None
         inputs = problem.fresh(self._inputs)
@@ -58,12 +60,12 @@ class Trial:
         return lambda: fallback.run_unmeasured(self._problem, inputs, self._torch_allowed)
 
     def launcher(self, plan: Plan) -> Callable[[], object]:
-        inputs, outputs = self._problem.fresh(self._inputs), self._problem.allocate()
+        inputs, outputs = self._problem.fresh(self._inputs), self._allocate()
         return self._bind(plan, inputs, outputs)
 
     def fault(self, plan: Plan) -> str | None:
         """Run `plan` and say what is wrong with its results. Marks it checked if nothing is."""
-        inputs, outputs = self._problem.fresh(self._inputs), self._problem.allocate()
+        inputs, outputs = self._problem.fresh(self._inputs), self._allocate()
         for output in outputs:
             output.fill_(torch.nan if output.is_floating_point() else 0b01010101)
         self._bind(plan, inputs, outputs)()
@@ -81,11 +83,25 @@ class Trial:
         plan.checked = True
         return None
 
+    def _allocate(self) -> Outputs:
+        return tuple(
+            torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=self._problem.device)
+            for like in self._graph.outputs
+        )
+
     def _bind(self, plan: Plan, inputs: Inputs, outputs: Outputs) -> Callable[[], None]:
-        problem = self._problem
-        executable = plan.executables.get(self._handle) or plan.build(problem.graph(), self._handle)
-        workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device=problem.device)
-        return lambda: problem.launch(executable, workspace, inputs, outputs)
+        launch = self._problem.around(
+            plan.launches.get(self._handle) or plan.build(self._graph, self._handle)
+        )
+
+        def run() -> None:
+            status = launch(inputs, outputs)
+            if status == native.NO_WORKSPACE:
+                raise torch.OutOfMemoryError(f"The workspace of {plan} does not fit.")
+            if isinstance(status, int):
+                cudnn.check(status, "a launch")
+
+        return run
 
     def _errors(self, inputs: Inputs, outputs: Outputs) -> Iterator[tuple[float, float]]:
         """Each sample's error, with the error that its type always allows."""

@@ -119,8 +119,9 @@ def _fastest(
     # torch's time stands only for the kernel that it was measured on, which its workspace identifies.
     competes = ranking.torch_workspace_bytes == trial.torch_workspace_bytes <= limits.workspace_bytes
     torch_seconds = ranking.torch_seconds if competes else None
+    before = [plan.serialized for plan in ranking.plans]
     ladder = _ladder(problem, trial, ranking, limit, torch_seconds or math.inf)
-    if ranking is not saved:
+    if ranking is not saved or before != [plan.serialized for plan in ranking.plans]:
         store.save(key, ranking)
 
     if not ranking.plans:

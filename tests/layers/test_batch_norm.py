@@ -188,14 +188,17 @@ def test_the_mask_is_packed_least_significant_bit_first():
     assert torch.equal(masks.unpack(masks.pack(values), (2, 8)), values > 0)
 
 
-def test_the_probe_catches_a_biased_running_variance_that_a_large_batch_hides(monkeypatch):
-    launch = problems.Forward.launch
+def test_the_probe_catches_a_biased_running_variance_that_a_large_batch_hides(monkeypatch, empty_store):
+    around = problems.Forward.around
 
-    def biased(problem, executable, workspace, inputs, outputs):
-        launch(problem, executable, workspace, inputs, outputs)
-        inputs[5].sub_(outputs[-1] * inputs[6] / problem.geometry.values)
+    def biased(problem, launch):
+        def shrinking(inputs, outputs):
+            launch(inputs, outputs)[-1].mul_(1 - 1 / problem.geometry.values)
+            return outputs
 
-    monkeypatch.setattr(problems.Forward, "launch", biased)
+        return around(problem, shrinking)
+
+    monkeypatch.setattr(problems.Forward, "around", biased)
     monkeypatch.setattr(tuner, "_MOST_COMPILED", 1)
     monkeypatch.setattr(tuner, "_probed", {})
     module = layers.BatchNorm1d(8).cuda()

@@ -8,8 +8,8 @@ import torch
 from torch.nn import functional
 
 from binpool import alloc, layers
+from binpool.layers import native
 from binpool.layers.conv import problems as conv_problems
-from binpool.layers.cudnn import Executable
 from binpool.layers.planning import trial
 from binpool.tools import models, sim
 from support.layer_checks import distance, on_cudnn
@@ -97,8 +97,13 @@ def train_beside_the_cpu(model, steps, layout=torch.channels_last):
 @pytest.mark.device(compute=True)
 @pytest.mark.filterwarnings("error:binpool")
 def test_resnet18_matches_the_cpu_for_20_steps(no_tf32, untimed, monkeypatch):
-    launches, launch = [], Executable.launch
-    monkeypatch.setattr(Executable, "launch", lambda *arguments: launches.append(launch(*arguments)))
+    launches, launcher = [], native.launcher
+
+    def counting(*arguments):
+        launch = launcher(*arguments)
+        return lambda *tensors: launches.append(None) or launch(*tensors)
+
+    monkeypatch.setattr(native, "launcher", counting)
     train_beside_the_cpu(models.resnet18(num_classes=10), 20)
     assert len(launches) >= 19 * (20 * 5 - 1)
 
@@ -117,13 +122,13 @@ def wrong_stride(monkeypatch):
 
 def swapped_pointer(monkeypatch):
     """Swap the input and the gradient where they have one shape, so that no access is out of bounds."""
-    launch = conv_problems.WeightGradient.launch
 
-    def wrong_launch(problem, executable, workspace, inputs, outputs):
-        swapped = inputs[::-1] if inputs[0].shape == inputs[2].shape else inputs
-        launch(problem, executable, workspace, swapped, outputs)
+    def around(problem, launch):
+        if problem.shapes[0] != problem.shapes[2]:
+            return launch
+        return lambda inputs, *outputs: launch(inputs[::-1], *outputs)
 
-    monkeypatch.setattr(conv_problems.WeightGradient, "launch", wrong_launch)
+    monkeypatch.setattr(conv_problems.WeightGradient, "around", around)
 
 
 @pytest.mark.device(compute=True)

@@ -65,7 +65,9 @@ class Job:
             layers.configure(workspace=contender.workspace, tuning_seconds=math.inf)
             layers.convert(self.model, fuse=contender.fuse)
         parameters = self.model.parameters()
-        self.optimiser = torch.optim.Adam(parameters) if contender.adam else torch.optim.SGD(parameters, 0.01, 0.9)
+        self.optimiser = (
+            torch.optim.Adam(parameters) if contender.adam else torch.optim.SGD(parameters, 0.01, 0.9)
+        )
 
     def step(self) -> None:
         self.optimiser.zero_grad()
@@ -84,7 +86,11 @@ class Job:
             return None
         torch.cuda.synchronize()
         stats, seconds = alloc.stats(), time.perf_counter() - started
-        return {"peak_bytes": stats.peak_live_bytes, "held_bytes": stats.peak_held_bytes, "warm_up_seconds": seconds}
+        return {
+            "peak_bytes": stats.peak_live_bytes,
+            "held_bytes": stats.peak_held_bytes,
+            "warm_up_seconds": seconds,
+        }
 
     def time(self) -> tuple[float, float | None]:
         """The host's time to queue a step, and the time of a step on the device."""
@@ -116,7 +122,9 @@ def _serve(pipe: Connection, *job_arguments: Any) -> None:
 def _forked(*job_arguments: Any) -> Iterator[Any]:
     """Yield a function that calls a method of a `Job` in a new process."""
     ours, theirs = multiprocessing.Pipe()
-    child = multiprocessing.get_context("fork").Process(target=_serve, args=(theirs, *job_arguments), daemon=True)
+    child = multiprocessing.get_context("fork").Process(
+        target=_serve, args=(theirs, *job_arguments), daemon=True
+    )
     child.start()
     theirs.close()
 
@@ -159,7 +167,9 @@ def _tight_card(layout: str, batch_size: int) -> dict[str, Any]:
 def main(batch_size: int, rounds: int, layouts: list[str]) -> None:
     with progress() as bar:
         races = [_race(layout, batch_size, rounds, bar) for layout in layouts]
-    print(json.dumps({"device": device_label(), "batch_size": batch_size, "rounds": rounds, "layouts": races}))
+    print(
+        json.dumps({"device": device_label(), "batch_size": batch_size, "rounds": rounds, "layouts": races})
+    )
 
 
 if __name__ == "__main__":

@@ -21,21 +21,27 @@ class Layout(str, Enum):
 
 
 def command(
-    layout: Annotated[Layout, typer.Option(help="The memory format of the model and its input.")] = Layout.both,
+    layout: Annotated[
+        Layout, typer.Option(help="The memory format of the model and its input.")
+    ] = Layout.both,
     batch_size: Annotated[int, typer.Option(min=2, help="Images of 224 x 224 in a step.")] = 128,
     rounds: Annotated[int, typer.Option(min=1, help="Timed steps of each contender, taken in turn.")] = 30,
-    simulate: Annotated[bool, typer.Option("--simulate", help="Use the simulator even if there is a GPU.")] = False,
+    simulate: Annotated[
+        bool, typer.Option("--simulate", help="Use the simulator even if there is a GPU.")
+    ] = False,
     json: JsonFlag = False,
 ) -> None:
     """Compare the peak memory, host time and, on a GPU, step time of ResNet-50 in bf16 autocast.
 
-    The first channels-last run compiles batch norm plans for a minute or more. The status is 1 if a target is missed.
+    It takes minutes, mostly for cuDNN's run-time compilation. The status is 1 if a target is missed.
 
     Example: binpool bench layers --layout channels-last --batch-size 64
     """
     layouts = ["contiguous", "channels-last"] if layout is Layout.both else [layout.value]
     arguments = (batch_size, rounds, *layouts)
-    printed = run_module(f"{__package__}._layers_race", *arguments, allocator="torch", simulate=simulate or None)
+    printed = run_module(
+        f"{__package__}._layers_race", *arguments, allocator="torch", simulate=simulate or None
+    )
     result = json_text.loads(printed.splitlines()[-1])
     targets = [target for race in result["layouts"] for target in judge(race)]
     if json:
@@ -57,7 +63,9 @@ def judge(race: dict[str, Any]) -> list[dict[str, Any]]:
 
     both = ["torch", "torch benchmark"]
     targets = [
-        ratio('peak with workspace="peak", to the lower of torch\'s', "binpool peak", "peak_bytes", both, 1.0),
+        ratio(
+            'peak with workspace="peak", to the lower of torch\'s', "binpool peak", "peak_bytes", both, 1.0
+        ),
         ratio("host time, to torch's", "binpool", "host_seconds", both[:1], 1.5),
         ratio("step time, to torch's in benchmark mode", "binpool", "step_seconds", both[1:], 1.02),
     ]

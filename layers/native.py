@@ -1,0 +1,81 @@
+"""The C++ that a tuned layer runs at every call: `native/layers`, compiled against torch on first use.
+
+`load` binds these three, which take positional arguments only:
+
+- `signature(*tensors)`: bytes that hold all that cuDNN assumes of them but their addresses. None if one is
+  not a plain CUDA tensor (nor None), if a tracer or a transform is looking on, or if cuDNN is disabled.
+- `state(inputs)`: the bits below, for a tuple that starts with a tensor. Higher bits tell the thread.
+- `autocast(tensor)`: the cast that autocast gives a convolution's operand, from its cache of weights.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import warnings
+from collections.abc import Callable, Sequence
+from ctypes import c_float, c_int64, c_void_p, py_object
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from binpool.alloc import SetupError, toolchain
+
+FOR_TORCH = 1  # a dispatch mode cannot see cuDNN's work, or a tensor has no storage
+DETERMINISTIC = 2
+ALIGNED = 4
+OTHER_DEVICE = 8
+
+NO_WORKSPACE = -1
+_MOST_TENSORS = 16
+
+# `launch(inputs)` or `launch(inputs, outputs)` queues a plan on the current stream, with a workspace borrowed
+# for the call. It returns the outputs, or else an integer: cuDNN's status, or NO_WORKSPACE.
+Launch = Callable[..., Any]
+
+signature: Callable[..., bytes | None]
+state: Callable[[tuple[Any, ...]], int]
+autocast: Callable[[Any], Any]
+
+
+class Recipe(ctypes.Structure):
+    _fields_ = (
+        ("cudnn", c_void_p * 6),
+        ("handle", c_void_p),
+        ("plan", c_void_p),
+        *((name, c_int64) for name in ("device", "workspace_bytes", "compiled", "operands", "constants")),
+        ("identifiers", c_int64 * _MOST_TENSORS),
+        ("sources", c_int64 * _MOST_TENSORS),
+        ("values", c_float * _MOST_TENSORS),
+    )
+
+
+def build() -> Path:
+    """Compile the library if the cache lacks it."""
+    source = toolchain.NATIVE / "layers" / "launch.cpp"
+    return toolchain.build_against_torch(
+        "libbinpool_layers.so", [source], ["-Wl,--no-as-needed", "-ltorch_python"]
+    )
+
+
+@cache
+def load() -> Any:
+    """The library; or None, after one warning, where it cannot be built."""
+    global signature, state, autocast
+    try:
+        library = ctypes.PyDLL(str(build()))
+    except (SetupError, OSError) as error:
+        warnings.warn(f"binpool's layers will run as torch's own: {error}", RuntimeWarning, stacklevel=1)
+        return None
+    library.binpool_layers_open.restype = library.binpool_layers_launcher.restype = py_object
+    types = map(py_object, (torch.Tensor, torch.nn.Parameter, torch.OutOfMemoryError))
+    signature, state, autocast = library.binpool_layers_open(*types)
+    return library
+
+
+def launcher(recipe: Recipe, prototypes: Sequence[torch.Tensor], owner: object) -> Launch:
+    """A launch whose outputs are like `prototypes`. It keeps `owner`, and with it the plan, alive."""
+    return load().binpool_layers_launcher(
+        ctypes.byref(recipe), py_object(tuple(prototypes)), py_object(owner)
+    )
