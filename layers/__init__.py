@@ -5,6 +5,7 @@ from .conversion import convert, revert
 from .norm.checkpoints import from_caffe
 from .norm.modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, BatchNormReLU
 from .planning.controls import PlanRecord, configure, plans, tune
+from .sync.modules import SyncBatchNorm
 
 __all__ = [
     "BatchNorm1d",
@@ -18,6 +19,7 @@ __all__ = [
     "ConvTranspose2d",
     "ConvTranspose3d",
     "PlanRecord",
+    "SyncBatchNorm",
     "configure",
     "convert",
     "from_caffe",

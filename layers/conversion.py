@@ -5,6 +5,7 @@ Only each module's class changes. So its parameters, buffers and hooks, and all 
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter
 from functools import cache
 from typing import Any, TypeVar
@@ -16,9 +17,10 @@ from torch.nn.utils import parametrize
 
 from .conv.modules import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from .fusion import can_fuse, fused_forward
-from .norm.modules import BatchNorm1d, BatchNorm2d, BatchNorm3d
+from .norm.modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, BatchNormReLU
 from .planning import passes
 from .planning.sites import Planned, name_layers
+from .sync.modules import SyncBatchNorm, SyncBatchNormReLU
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -32,21 +34,27 @@ _OURS: dict[type, type] = {
     nn.BatchNorm1d: BatchNorm1d,
     nn.BatchNorm2d: BatchNorm2d,
     nn.BatchNorm3d: BatchNorm3d,
+    nn.SyncBatchNorm: SyncBatchNorm,
 }
 _NAMESAKES = {ours: namesake for namesake, ours in _OURS.items()}
 _BEHAVIOUR = ("forward", "_conv_forward", "_check_input_dim")
 
 
-def convert(model: Model, *, fuse: bool = False) -> Model:
+def convert(model: Model, *, fuse: bool = False, sync: bool = False, process_group: Any = None) -> Model:
     """Make the convolutions and batch norms of `model` binpool's, in place, and return it.
 
     A layer with a `forward` of its own is left alone. With `fuse`, a batch norm runs as one `BatchNormReLU`
-    with the residual sum and the ReLU after it, wherever its parent's `forward` provably allows.
+    with the residual sum and the ReLU after it, wherever its parent's `forward` provably allows. With
+    `sync`, each batch norm becomes a `SyncBatchNorm` over `process_group`, by default the whole world.
     """
     _require_module(model, "convert")
+    if process_group is not None and not sync:
+        raise ValueError("process_group has no effect without sync=True.")
     for module in model.modules():
         if not any(name in vars(module) for name in _BEHAVIOUR):
             _change_class(module, _converted)
+    if sync:
+        _synchronise(model, process_group)
     if fuse:
         _fuse(model)
     name_layers(model)
@@ -60,6 +68,9 @@ def revert(model: Model) -> Model:
     _require_module(model, "revert")
     for module in model.modules():
         passes.unwatch(module)
+        if earlier := vars(module).pop("_before_sync", None):
+            _change_class(module, lambda _, earlier=earlier: earlier)
+            del module.process_group
         _change_class(module, _reverted)
         if not isinstance(module, Planned):
             vars(module).pop("_site", None)
@@ -71,6 +82,29 @@ def _require_module(model: object, function: str) -> None:
         raise TypeError(f"layers.{function} takes a torch.nn.Module, not {type(model).__name__}.")
 
 
+def _synchronise(model: nn.Module, process_group: Any) -> None:
+    skipped = []
+    for name, module in model.named_modules():
+        kind = _class_of(module)
+        if not issubclass(kind, (_BatchNorm, BatchNormReLU)):
+            continue
+        if not issubclass(kind, (nn.SyncBatchNorm, SyncBatchNormReLU)):
+            if "forward" in vars(module) or kind.forward not in (BatchNorm1d.forward, BatchNormReLU.forward):
+                skipped.append(f"{name or 'the model'} ({kind.__name__})")
+                continue
+            vars(module).update(_before_sync=_reverted(kind), process_group=None)
+            _change_class(module, lambda kind: _synchronised(_reverted(kind)))
+        if process_group is not None:
+            module.process_group = process_group
+    if skipped:
+        warnings.warn(
+            f"sync=True left {len(skipped)} batch norms unsynchronised, because they have a forward of their "
+            f"own: {', '.join(skipped[:5])}{', ...' * (len(skipped) > 5)}",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
 def _fuse(model: nn.Module) -> None:
     parents = Counter(child for module in model.modules() for child in module._modules.values())
     for module in model.modules():
@@ -80,17 +114,24 @@ def _fuse(model: nn.Module) -> None:
             _change_class(module, _fused)
 
 
-def _change_class(module: Any, change: Any) -> None:
-    kind = type(module)
+def _class_of(module: Any) -> Any:
+    """The class that decides what `module` does: beneath a parametrization, and beyond laziness."""
     if isinstance(module, LazyModuleMixin) and module.cls_to_become is not None:
-        vars(module)["cls_to_become"] = change(module.cls_to_become)
+        return module.cls_to_become
+    return parametrize.type_before_parametrizations(module)
+
+
+def _change_class(module: Any, change: Any) -> None:
+    changed = change(_class_of(module))
+    if changed is _class_of(module):
+        return
+    if isinstance(module, LazyModuleMixin) and module.cls_to_become is not None:
+        vars(module)["cls_to_become"] = changed
     elif parametrize.is_parametrized(module):
         # torch made this class, and returns to its first base when the last parametrization goes.
-        base = change(kind.__bases__[0])
-        if base is not kind.__bases__[0]:
-            module.__class__ = type(kind.__name__, (base,), dict(vars(kind)))
-    elif change(kind) is not kind:
-        module.__class__ = change(kind)
+        module.__class__ = type(type(module).__name__, (changed,), dict(vars(type(module))))
+    else:
+        module.__class__ = changed
 
 
 @cache
@@ -103,6 +144,12 @@ def _converted(kind: type) -> type:
     if any(getattr(kind, name, None) is not getattr(namesake, name, None) for name in _BEHAVIOUR):
         return kind
     return _derive(kind, _converted, _OURS[namesake])
+
+
+@cache
+def _synchronised(kind: type) -> type:
+    ours = SyncBatchNormReLU if issubclass(kind, BatchNormReLU) else SyncBatchNorm
+    return ours if kind in _OURS or kind is BatchNormReLU else _derive(kind, _synchronised, ours)
 
 
 def _reverted(kind: type) -> type:
