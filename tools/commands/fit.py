@@ -18,12 +18,9 @@ from ..fit.messages import Guesses
 from ..fit.verdict import Examiner, Verdict
 from ..launch import Allocator, Launch
 from ..scripts import SCRIPT_SETTINGS, ModuleFlag, ScriptArgument, python_command
-from ..sim.cards import card_key
+from ..sim.cards import CONTEXT_BYTES, NCCL_BYTES, card_key
 
 SETTINGS = SCRIPT_SETTINGS
-
-# Estimates, on the high side. `binpool doctor` measures the first on a GPU.
-CONTEXT_BYTES, NCCL_BYTES = 768 << 20, 1 << 30
 
 _STATUS = {True: 0, False: 1, None: 3}
 

@@ -6,6 +6,10 @@ import json
 import re
 from dataclasses import dataclass
 
+# What CUDA's context and NCCL's buffers take, which the simulator leaves out. These are estimates, on the
+# high side; `binpool doctor` measures the first on a GPU.
+CONTEXT_BYTES, NCCL_BYTES = 768 << 20, 1 << 30
+
 
 @dataclass(frozen=True)
 class Card:
