@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import platform
 import subprocess
 import sys
@@ -81,7 +82,7 @@ def cache() -> str:
 
 def builds() -> None:
     """The core loads, and the torch adapter builds."""
-    core.library()
+    ctypes.CDLL(str(core.library_path()), ctypes.RTLD_GLOBAL)
     adapter.build()
 
 

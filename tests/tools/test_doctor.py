@@ -1,0 +1,64 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from binpool.tools import sim
+from binpool.tools.doctor import allocator_rules, figures, memory_rules, selftest
+from binpool.tools.doctor.findings import Note, Skipped, examine, expect
+
+
+def doctor(**variables):
+    command = [sys.executable, "-m", "binpool.tools.cli", "doctor", "--json"]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    return done.returncode, json.loads(done.stdout)
+
+
+def test_a_sound_installation_without_a_gpu_passes_and_says_so():
+    status, report = doctor(CUDA_VISIBLE_DEVICES="")
+    assert (status, report["ok"], report["device"]) == (0, True, None)
+    assert "finds none" in report["findings"][-1]["detail"]
+
+
+def test_a_missing_compiler_fails_with_advice():
+    status, report = doctor(CXX="no-such-compiler")
+    failed = [each for each in report["findings"] if each["status"] == "FAILED"]
+    assert status == 1 and "apt install g++" in failed[0]["detail"]
+
+
+def test_a_failure_a_crash_or_a_hang_costs_one_finding(monkeypatch):
+    def raising(error):
+        def check():
+            raise error
+
+        return check
+
+    monkeypatch.setattr(selftest, "SECONDS_PER_CHECK", 3)
+    never, _ = os.pipe()
+    checks = [lambda: expect(1, 2), lambda: os._exit(9), lambda: os.read(never, 1), lambda: "well"]
+    checks += [raising(Note("odd")), raising(Skipped("absent"))]
+    assert [(each.status, each.detail) for each in selftest.findings_of("made up", checks)] == [
+        ("FAILED", "expected 2, found 1"),
+        ("FAILED", "its process ended with status 9"),
+        ("FAILED", "no answer in 3 s"),
+        ("ok", "well"),
+        ("note", "odd"),
+        ("skipped", "absent"),
+    ]
+
+
+@pytest.mark.device(compute=True)
+@pytest.mark.parametrize("check", allocator_rules.CHECKS + figures.CHECKS, ids=lambda check: check.__name__)
+def test_check_passes(check):
+    finding = examine("", check)
+    assert finding.status != "FAILED", finding.detail
+
+
+@pytest.mark.device(simulated=True, allocator="torch", fresh=True)
+def test_a_driver_that_differs_is_reported():
+
+    with sim.failing("cuMemSetAccess"):
+        finding = examine("memory", memory_rules.moves_keep_bytes)
+    assert (finding.status, finding.detail) == ("FAILED", "expected SUCCESS, found UNKNOWN")

@@ -1,0 +1,118 @@
+"""`binpool fit` from the command line, and its guard on files."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from binpool.tools.commands import fit
+from binpool.tools.console import UserError
+from binpool.tools.fit.trial import guarded
+
+TRAINS = """
+import sys, torch
+
+weight = torch.nn.Parameter(torch.empty(int(sys.argv[1]) << 18, device="cuda"))
+optimizer = torch.optim.SGD([weight], momentum=0.9, foreach=False)
+try:
+    for step in range(1000):
+        optimizer.zero_grad()
+        (weight * 2).sum().backward()
+        optimizer.step()
+        torch.cuda.reset_peak_memory_stats()
+        torch.save(step, "checkpoint.pt")
+finally:
+    torch.save("garbage", "checkpoint.pt")
+"""
+
+
+def binpool_fit(folder, *arguments):
+    (folder / "train.py").write_text(TRAINS)
+    command = [sys.executable, "-m", "binpool.tools.cli", "fit", "--memory=2GiB", "--steps=2", *arguments]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+def test_a_job_that_fits_gets_its_peak_and_holders_and_harms_no_checkpoint(tmp_path):
+    (tmp_path / "checkpoint.pt").write_text("precious")
+    done = binpool_fit(tmp_path, "--json", "train.py", "100")
+    result = json.loads(done.stdout)
+    assert (done.returncode, result["fits"], result["certainty"], result["steps"]) == (0, True, "exact", 2)
+    assert result["peak_bytes"] >> 20 == 300  # the weight, its momentum, and its product or its gradient
+    assert {"train.py:4", "train.py:10"} <= {row["source"] for row in result["holders"]}
+    assert (tmp_path / "checkpoint.pt").read_text() == "precious"
+
+
+def test_a_job_that_fits_only_without_the_context_does_not_fit(tmp_path):
+    done = binpool_fit(tmp_path, "--allocator=torch", "train.py", "512")
+    assert done.returncode == 1 and "Does not fit on h100 (2.00 GiB)" in done.stdout, done.stderr
+    assert "Peak in tensors: 1.50 GiB" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"card": "h900"}, "Choose from"),
+        ({"memory": "512MiB"}, "CUDA itself takes"),
+        ({"context": "some"}, "context='some'"),
+        ({"batch_flag": "-b"}, "not a batch size"),
+        ({}, "never used CUDA"),
+    ],
+)
+def test_bad_input(options, cause, tmp_path):
+    (tmp_path / "empty.py").touch()
+    with pytest.raises(UserError, match=cause):
+        fit.command([str(tmp_path / "empty.py"), "-b", "many"], **options)
+
+
+CARELESS = """
+import ctypes, os, pathlib, shutil, sqlite3, subprocess, tempfile
+
+Path = pathlib.Path
+with open("runs/log.txt", "a") as log:
+    log.write(" and more")
+assert Path("runs/log.txt").read_text() == "real and more"
+Path("latest").write_text("through a link")
+assert Path("runs/best.pt").read_text() == "through a link"
+Path("runs/new/deep").mkdir(parents=True)
+os.makedirs("runs", exist_ok=True)
+Path("runs/new/deep/part").write_text("garbage")
+os.replace("runs/new/deep/part", "runs/best.pt")
+shutil.copy2("runs/best.pt", "runs/new/copy.pt")
+assert sorted(os.listdir("runs/new")) == ["copy.pt", "deep"]
+os.rename("runs/new", "runs/renamed")
+os.rename("runs/log.txt", "runs/old.txt")
+with tempfile.NamedTemporaryFile(dir="runs") as scratch:
+    assert os.path.exists(scratch.name)
+sqlite3.connect("runs/metrics.db").execute("create table losses (loss)")
+ctypes.CDLL(None).fopen(b"runs/best.pt", b"w")
+os.truncate("runs/best.pt", 0)
+subprocess.run("echo garbage > runs/best.pt && cp runs/best.pt runs/log.txt", shell=True, check=True)
+os.chdir("runs/renamed")
+Path("../../made").write_text("garbage")
+os.chdir("../..")
+os.remove("latest")
+shutil.rmtree("runs")
+"""
+
+
+def test_a_guarded_process_reads_what_it_wrote_but_changes_no_real_file(tmp_path):
+    work, scratch = tmp_path / "work", tmp_path / "scratch"
+    for folder in (work / "runs", scratch):
+        folder.mkdir(parents=True)
+    for name in ("best.pt", "log.txt"):
+        (work / "runs" / name).write_text("real")
+    (work / "latest").symlink_to(work / "runs" / "best.pt")
+
+    def contents():
+        return {
+            path: path.is_dir() or (path.read_text(), path.stat().st_mtime_ns) for path in work.rglob("*")
+        }
+
+    before, environment = contents(), guarded(dict(os.environ), scratch / "overlay", scratch)
+    done = subprocess.run(
+        [sys.executable, "-c", CARELESS], cwd=work, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert contents() == before

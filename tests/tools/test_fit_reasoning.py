@@ -1,0 +1,117 @@
+"""How `fit` judges and searches, on made-up runs; and which values its dry run knows."""
+
+import random
+
+import pytest
+import torch
+
+from binpool.tools.fit import search, values
+from binpool.tools.fit.messages import Guesses, Observed, Report
+from binpool.tools.fit.trial import Trial
+from binpool.tools.fit.verdict import Examiner
+from binpool.tools.sim import dry
+from binpool.tools.sim.dispatch import NotSimulatedError
+
+
+def made_up(peak, memory, ending="steps", step_peaks=(), uncounted=(), **observed):
+    ending = "out of memory" if peak > memory else ending
+    seen = Observed(elements=peak, **observed)
+    report = Report(
+        ending, "why", 5, min(peak, memory), 0, list(step_peaks), 0, list(uncounted), False, None, seen
+    )
+    return Trial(ending, "why", [report], "")
+
+
+def judge(script):
+    examiner = Examiner(lambda _, memory, guesses: script(memory, guesses), 100)
+    verdict = examiner.judge([], examiner.run([]))
+    return verdict.fits, verdict.certainty, verdict.trial.peak
+
+
+def asserts_then_branches(memory, guesses):
+    if "finite" not in guesses.true_at:
+        return made_up(10, memory, "error", booleans_read=["finite"])
+    if "nan" in guesses.true_at:
+        return made_up(10, memory, "error", booleans_read=["finite", "nan"])
+    return made_up(
+        80 if "branch" in guesses.true_at else 50, memory, booleans_read=["finite", "nan", "branch"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        (lambda m, g: made_up(50, m, numbers_read=["loss"]), (True, "exact", 50)),
+        (lambda m, g: made_up(150, m), (False, "exact", 150)),
+        (lambda m, g: made_up(50, m, bounded=["mask"]), (True, "upper bound", 50)),
+        (lambda m, g: made_up(150, m, bounded=["mask"]), (None, "upper bound", 150)),
+        (lambda m, g: made_up(50 + g.number, m, numbers_read=["length"]), (None, "unknown", 51)),
+        (lambda m, g: made_up(50, m, "unbounded"), (None, "unknown", 50)),
+        (lambda m, g: made_up(50, m, "time"), (None, "unknown", 50)),
+        (lambda m, g: made_up(50, m, uncounted=["cuFFT"]), (None, "unknown", 50)),
+        (lambda m, g: made_up(50, m, step_peaks=[20, 50, 40, 45]), (None, "unknown", 50)),
+        (lambda m, g: made_up(50, m, step_peaks=[20, 50, 45, 45]), (True, "exact", 50)),
+        (lambda m, g: made_up(50 + len(g.true_at), m, booleans_read=["a", "b"]), (None, "unknown", 50)),
+        (lambda m, g: made_up(150 if g.true_at else 50, m, booleans_read=["a"]), (None, "unknown", 50)),
+        (asserts_then_branches, (True, "upper bound", 80)),
+    ],
+)
+def test_a_verdict(script, expected):
+    assert judge(script) == expected
+
+
+def test_the_search_finds_the_exact_batch_in_few_runs():
+    source, runs = random.Random(0), []
+    for _ in range(300):
+        memory, fixed = 10**9, source.randrange(12 * 10**8)
+        each, curve = int(10 ** source.uniform(4, 8.5)), source.choice([0, 0, 1000])
+        waste = source.uniform(0, 0.03)  # what fragmentation takes shows in no peak
+
+        def need(batch):
+            return fixed + each * batch + curve * batch**2  # noqa: B023
+
+        limit = int(memory * (1 - waste))
+        found = search.search(lambda batch: made_up(need(batch), limit), source.choice([1, 8, 256]), memory)  # noqa: B023
+        assert need(found.largest + 1) > limit and (not found.largest or need(found.largest) <= limit)
+        assert found.limit == "memory"
+        runs.append(len(found.trials))
+    assert sorted(runs)[150] <= 8 and max(runs) <= 30
+
+
+def test_the_search_stops_when_the_flag_changes_nothing():
+    found = search.search(lambda batch: made_up(min(batch, 20), 10**6), 8, 10**6)
+    assert found.limit == "script" and len(found.trials) <= 5
+
+
+@pytest.mark.parametrize(
+    ("given", "flag", "expected"),
+    [
+        ("a.py --b 4 --c", "--b", "a.py --b 9 --c"),
+        ("a.py --b=4 --bb=1", "--b", "a.py --b=9 --bb=1"),
+        ("a.py", "-b", "a.py -b 9"),
+        ("a.py", "data.batch", "a.py data.batch=9"),
+    ],
+)
+def test_setting_the_batch(given, flag, expected):
+    assert search.with_batch(given.split(), flag, 9) == expected.split()
+
+
+@pytest.mark.device(simulated=True, fresh=True)
+def test_data_gives_exact_shapes_and_weights_give_bounds(monkeypatch):
+    monkeypatch.setattr(dry, "install", lambda: values.install(Guesses(number=7)))
+    labels = (torch.arange(1 << 20) % 4).cuda()
+    weight = torch.nn.Parameter(torch.ones(1 << 20)).cuda()
+    assert weight[labels == 0].shape == (1 << 18,) and labels.max().item() == 3
+    assert labels.bincount().tolist() == [1 << 18] * 4 and labels.unique().shape == (4,)
+    assert values.observed == Observed(values.observed.elements)
+
+    assert labels[weight > 0].shape == labels[torch.rand(1 << 20, device="cuda") > 0.5].shape == (1 << 20,)
+    assert (weight.sum().item(), weight[:2].long().tolist(), bool(weight.any())) == (7, [7, 7], False)
+    seen = values.observed
+    for places in (seen.bounded, seen.numbers_read, seen.booleans_read):
+        assert [place.rpartition(":")[0] for place in places] == [__file__]
+
+    labels[:1] = weight[:1].detach().long()
+    labels[1:2] = 0  # knowing a part does not make the whole known
+    with pytest.raises(NotSimulatedError, match="has no bound"):
+        labels.bincount()
