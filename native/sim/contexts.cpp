@@ -158,13 +158,14 @@ CUresult cuCtxGetStreamPriorityRange(int* least, int* greatest) {
 }
 
 CUresult cuDeviceCanAccessPeer(int* can, CUdevice ordinal, CUdevice peer) {
-  return driver(__func__, [&] { *can = &device(ordinal) != &device(peer); });
+  return driver(__func__, [&] { *can = &device(ordinal) != &device(peer) && !machine().consumer; });
 }
 
 CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags) {
   return driver(__func__, [&] {
     require(flags == 0, "flags must be 0");
     require(device_of(peer) != current_device(), CUDA_ERROR_INVALID_DEVICE, "a device is not its own peer");
+    require(!machine().consumer, CUDA_ERROR_PEER_ACCESS_UNSUPPORTED, "this card has no peer access");
     unsigned& peers = device(current_device()).peers;
     require(!(peers >> device_of(peer) & 1), CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED, "already enabled");
     peers |= 1u << device_of(peer);

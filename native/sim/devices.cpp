@@ -27,6 +27,7 @@ int card_number(const char* key) { return atoi(card_field(key)); }
 void describe_card() {
   const char* name = strchr(card_field("deviceName"), '"') + 1;
   machine().name.assign(name, strcspn(name, "\""));
+  machine().consumer = machine().name.find("GeForce") != std::string::npos;
   ATTRIBUTE(COMPUTE_CAPABILITY_MAJOR) = card_number("deviceVer") / 100;
   ATTRIBUTE(COMPUTE_CAPABILITY_MINOR) = card_number("deviceVer") / 10 % 10;
   ATTRIBUTE(MULTIPROCESSOR_COUNT) = card_number("multiProcessorCount");
@@ -55,7 +56,7 @@ void describe_card() {
   ATTRIBUTE(STREAM_PRIORITIES_SUPPORTED) = 1;
   ATTRIBUTE(VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) = ATTRIBUTE(HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED) = 1;
   ATTRIBUTE(GPU_DIRECT_RDMA_SUPPORTED) = ATTRIBUTE(GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) =
-      machine().name.find("GeForce") == std::string::npos;
+      !machine().consumer;
 }
 
 // As the driver does, stop at the first entry of CUDA_VISIBLE_DEVICES that names no device.

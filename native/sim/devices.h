@@ -24,6 +24,7 @@ struct Machine {
   int count = 0;
   int attributes[CU_DEVICE_ATTRIBUTE_MAX] = {};
   bool compute = false;
+  bool consumer = false;  // a GeForce has neither peer access nor RDMA
   Device devices[kMaxDevices];
 };
 

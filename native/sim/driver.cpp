@@ -11,6 +11,7 @@
 #include "libraries.cpp"
 #include "mapping.cpp"
 #include "memory.cpp"
+#include "nccl.cpp"
 #include "pointers.cpp"
 #include "runtime.cpp"
 #include "streams.cpp"

@@ -67,6 +67,7 @@ constexpr Error kErrors[] = {
     ERROR(INVALID_CONTEXT, "invalid device context"),
     ERROR(MAP_FAILED, "mapping of buffer object failed"),
     ERROR(ECC_UNCORRECTABLE, "uncorrectable ECC error encountered"),
+    ERROR(PEER_ACCESS_UNSUPPORTED, "peer access is not supported between these two devices"),
     ERROR(OPERATING_SYSTEM, "OS call failed or operation not supported on this OS"),
     ERROR(INVALID_HANDLE, "invalid resource handle"),
     ERROR(ILLEGAL_STATE, "the operation cannot be performed in the present state"),

@@ -143,8 +143,6 @@ DEFINE(cufftSetStream, (int, CUstream on), fft_stream = on)
 DEFINE(cufftXtExec, (), launch(fft_stream))
 IGNORED(cufftDestroy) IGNORED(cufftSetAutoAllocation) IGNORED(cufftSetWorkArea)
 ZERO(cufftXtMakePlanMany, size_t, 12)
-
-DEFINE(ncclGetUniqueId, (), unsupported("NCCL is not simulated. Use the gloo backend."))
     // clang-format on
 
     int cublasLtMatmulAlgoGetHeuristic(void*, void*, void*, void*, void*, void*, void*, int, void* results,

@@ -176,6 +176,8 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc*
       Mapping& mapping = each->second;
       for (size_t index = 0; index < count; ++index) {
         const unsigned bit = 1u << grants[index].location.id;
+        require(!machine().consumer || grants[index].location.id == mapping.physical->device,
+                CUDA_ERROR_INVALID_DEVICE, "this card has no peer access");
         const auto flags = grants[index].flags;
         mapping.readers = (mapping.readers & ~bit) | (flags ? bit : 0);
         mapping.writers = (mapping.writers & ~bit) | (flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE ? bit : 0);

@@ -1,6 +1,7 @@
 """Compute mode gives the CPU's values, or raises. On a GPU these tests check its references' conventions."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -22,10 +23,10 @@ def exact():
         yield
 
 
-def assert_trains_alike(model, x, tolerance=1e-4, autocast=None):
+def assert_trains_alike(model, x, tolerance=1e-4, autocast=None, wrap=lambda model: model):
     twin = copy.deepcopy(model).cuda()
     with torch.autocast("cuda", autocast, enabled=autocast is not None):
-        found = twin(x.cuda())
+        found = wrap(twin)(x.cuda())
     expected = model(x)
     if isinstance(found, tuple):
         found, expected = found[0], expected[0]
@@ -54,7 +55,8 @@ def test_a_convolutional_network(training, autocast, tolerance):
 
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
 def test_recurrent_cells(layer):
-    with torch.backends.cudnn.flags(enabled=False):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "binpool simulator: recurrent")
         assert_trains_alike(layer(4, 5), torch.randn(3, 2, 4))
 
 
@@ -198,3 +200,18 @@ def test_what_cannot_be_computed_raises(capfd):
     assert "compiled kernel" in capfd.readouterr().err
     with pytest.raises(RuntimeError, match="no reference for aten::cudnn_affine_grid_generator"):
         torch.cudnn_affine_grid_generator(torch.ones(1, 2, 3, device="cuda"), 1, 1, 2, 2)
+
+
+@pytest.mark.device(devices=2)
+def test_data_parallel():
+    assert_trains_alike(nn.Linear(4, 3), torch.randn(6, 4), wrap=nn.DataParallel)
+
+
+@pytest.mark.device(devices=2)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64, torch.int64], ids=str)
+def test_nccl_sums_round_as_torch_does(dtype):
+    values = (torch.randn(2, 5000) * 2.0 ** torch.randint(-26, 17, (5000,))).to(dtype)
+    parts = [values[device].cuda(device) for device in range(2)]
+    torch.cuda.nccl.all_reduce(parts)
+    for part in parts:
+        assert_close(part.cpu(), values[0] + values[1], atol=0, rtol=0, equal_nan=True)

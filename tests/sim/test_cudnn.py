@@ -1,6 +1,7 @@
 """cuDNN graphs on the simulator: the reference's values, and the checks of pointers and workspaces."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch.testing import assert_close
 from binpool.layers import cudnn
 from binpool.tools import sim
 from binpool.tools.doctor import cudnn_rules
-from binpool.tools.doctor.cudnn_rules import convolution_graph, launch, plans_of
+from binpool.tools.doctor.cudnn_rules import convolution_graph, execute, launch, plans_of
 
 pytestmark = pytest.mark.device(allocator="torch", compute=True)
 simulated = pytest.mark.device(simulated=True)
@@ -53,51 +54,48 @@ def test_each_pass_of_a_convolution_follows_its_definition(rank, groups, stride,
 
 @pytest.fixture
 def hungry():
-    """Operands, and a built plan that needs a workspace."""
+    """A plan that needs a workspace, as a function of pointers; then its workspace and operands."""
     tensors = [torch.randn(shape, device="cuda") for shape in ((2, 16, 8, 8), (16, 16, 3, 3), (2, 16, 8, 8))]
     graph = convolution_graph("y", tensors)
     plan = next(plan for plan in plans_of(graph, 20) if plan.workspace_bytes > 1024 and not plan.compiled)
     workspace = torch.zeros(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
-    return tensors, plan.build(graph, cudnn.current_handle(0)), workspace
+    return partial(execute, graph, plan), workspace, *tensors
 
 
-class Pointer:
-    def __init__(self, address):
-        self.data_ptr = lambda: address
+def pointers(*tensors):
+    return [tensor.data_ptr() for tensor in tensors]
 
 
 @simulated
-def test_a_workspace_is_required_and_written_to_its_end(hungry):
-    tensors, plan, workspace = hungry
-    with pytest.raises(cudnn.CudnnError, match="needs a workspace"):
-        plan.launch(None, *tensors)
+def test_a_workspace_is_written_to_its_end(hungry):
+    run, workspace, *operands = hungry
     with sim.counting() as counted:
-        plan.launch(workspace, *tensors)
+        run(workspace.data_ptr(), pointers(*operands))
     assert counted.computed_graphs == 1 and workspace[-1] == 255
 
 
 @simulated
 def test_bad_pointers_are_refused(hungry):
-    (x, w, y), plan, workspace = hungry
-    segment = next(
-        each
-        for each in torch.cuda.memory_snapshot()
-        if 0 <= x.data_ptr() - each["address"] < each["total_size"]
-    )
-    last_bytes = Pointer(segment["address"] + segment["total_size"] - 256)
-    for operands, reason in (
-        ((workspace, Pointer(x.data_ptr() + 4), w, y), "less aligned"),
-        ((workspace, x.cpu(), w, y), "not mapped"),
-        ((workspace, x, w, last_bytes), "inside one allocation"),
-        ((last_bytes, x, w, y), "inside one allocation"),
+    run, on_host = hungry[0], hungry[2].cpu()
+    workspace, x, w, y = pointers(*hungry[1:])
+    ends = (each["address"] + each["total_size"] for each in torch.cuda.memory_snapshot())
+    last_bytes = min(end for end in ends if end > x) - 256
+    for scratch, operands, reason in (
+        (0, (x, w, y), "needs a workspace"),
+        (last_bytes, (x, w, y), "inside one allocation"),
+        (workspace, (x + 4, w, y), "less aligned"),
+        (workspace, (on_host.data_ptr(), w, y), "not mapped"),
+        (workspace, (x, w, last_bytes), "inside one allocation"),
     ):
-        with pytest.raises(cudnn.CudnnError, match=reason):
-            plan.launch(*operands)
+        with pytest.raises(cudnn.CudnnError):
+            run(scratch, operands)
+        assert reason in sim.last_refusal()
 
 
 @simulated
 def test_the_reference_believes_the_descriptors_not_the_tensors(hungry):
-    (x, w, y), plan, workspace = hungry
-    plan.launch(workspace, x.contiguous(memory_format=torch.channels_last), w, y)
+    run, workspace, x, w, y = hungry
+    reordered = x.contiguous(memory_format=torch.channels_last)
+    run(workspace.data_ptr(), pointers(reordered, w, y))
     misread = x.permute(0, 2, 3, 1).reshape(x.shape)
     assert_close(y, torch.nn.functional.conv2d(misread, w, padding=1))

@@ -275,3 +275,12 @@ def test_fresh_processes_share_bytes_through_legacy_ipc():
     ours.send(ctypes.string_at(handle.getPtr(), 64))
     other.join()
     assert read(address, 8) == b"pingpong"
+
+
+@pytest.mark.device(card="rtx4090")
+def test_a_consumer_card_has_no_peer_access():
+    assert ok(cu.cuDeviceCanAccessPeer(0, 1)) == 0
+    assert outcome(cu.cuCtxEnablePeerAccess(context(1), 0)) == "PEER_ACCESS_UNSUPPORTED"
+    with mapped() as (address, _):
+        assert outcome(grant(address, PAGE, device=1)) == "INVALID_DEVICE"
+    memory_rules.peer_copies()

@@ -12,7 +12,7 @@ from binpool.tools.console import UserError
 from binpool.tools.fit.trial import guarded
 
 TRAINS = """
-import sys, torch
+import sys, torch, safetensors.torch
 
 weight = torch.nn.Parameter(torch.empty(int(sys.argv[1]) << 18, device="cuda"))
 optimizer = torch.optim.SGD([weight], momentum=0.9, foreach=False)
@@ -23,6 +23,7 @@ try:
         optimizer.step()
         torch.cuda.reset_peak_memory_stats()
         torch.save(step, "checkpoint.pt")
+        safetensors.torch.save_file({"step": torch.tensor(step)}, "checkpoint.pt")
 finally:
     torch.save("garbage", "checkpoint.pt")
 """

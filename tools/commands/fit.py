@@ -148,9 +148,7 @@ def _show(result: dict[str, Any]) -> None:
     setting = f" with {batch['flag']} {batch['size']}" if batch else ""
     show(f"{answer} on {result['card']} ({format_size(result['card_bytes'])}){setting}. Simulated.")
     if batch and batch["largest"] and batch["limit"] == "memory":
-        show(
-            f"That is the largest batch: {batch['largest'] + 1} ran out of memory. Leave a margin on a real card."
-        )
+        show(f"That is the largest batch: {batch['largest'] + 1} ran out of memory. Leave a margin.")
     elif batch and batch["largest"]:
         show("Memory is not the limit: with a larger batch the script fails otherwise, or needs no more.")
     size = format_size(result["seen_bytes"])

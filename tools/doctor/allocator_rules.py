@@ -1,4 +1,4 @@
-"""binpool itself under real asynchrony, which the simulator can only imitate. The process has it installed."""
+"""binpool itself under real asynchrony, which the simulator can only imitate. It must be installed."""
 
 from __future__ import annotations
 

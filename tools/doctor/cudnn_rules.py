@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import json
 from collections.abc import Sequence
+from ctypes import addressof, byref, c_float, c_int64, c_void_p
 from typing import Any, Literal
 
 import numpy
@@ -16,10 +17,15 @@ from torch import Tensor
 from torch.testing import assert_close
 
 from binpool.layers import cudnn
+from binpool.layers.cudnn.api import library
 
 from ..launch import run_module
 from .figures import simulated_twin
 from .findings import Check, Note, Skipped, expect
+
+# From cudnn_graph.h.
+_VARIANT_PACK, _INT64, _POINTER = 16, 3, 6
+_UNIQUE_IDS, _DATA_POINTERS, _WORKSPACE = 1000, 1001, 1003
 
 _PASSES: tuple[Literal["y", "x", "w"], ...] = ("y", "x", "w")
 
@@ -30,8 +36,8 @@ def _handle() -> cudnn.Handle:
     return handle
 
 
-def _operand(graph: cudnn.Graph, tensor: Tensor) -> Any:
-    return graph.operand(tensor.shape, tensor.stride(), tensor.dtype)
+def _operand(graph: cudnn.Graph, tensor: Tensor, dtype: torch.dtype | None = None) -> Any:
+    return graph.input(len(graph.operands), tensor.shape, tensor.stride(), dtype or tensor.dtype)
 
 
 def plans_of(graph: cudnn.Graph, most: int) -> list[cudnn.Plan]:
@@ -40,9 +46,31 @@ def plans_of(graph: cudnn.Graph, most: int) -> list[cudnn.Plan]:
     )
 
 
+def execute(graph: cudnn.Graph, plan: cudnn.Plan, workspace: int, addresses: Sequence[int]) -> None:
+    """Run the plan on the legacy stream, with whatever pointers it is given."""
+    built, constants = plan._compile(graph, _handle()), [c_float(value) for value in graph.constants.values()]
+    pack, calls = c_void_p(), library()
+    cudnn.check(calls.create(_VARIANT_PACK, byref(pack)), "a variant pack")
+    for attribute, kind, values in (
+        (_UNIQUE_IDS, _INT64, [*graph.operands, *graph.constants]),
+        (_DATA_POINTERS, _POINTER, [*addresses, *map(addressof, constants)]),
+        (_WORKSPACE, _POINTER, [workspace]),
+    ):
+        cudnn.check(
+            calls.set(pack, attribute, kind, len(values), (c_int64 * len(values))(*values)), "its values"
+        )
+    handle = _handle().pointer
+    status = (
+        calls.finalize(pack) or calls.set_stream(handle, None) or calls.execute(handle, built.pointer, pack)
+    )
+    calls.destroy(pack)
+    cudnn.check(status, str(plan))
+    torch.cuda.synchronize()  # before the plan is destroyed
+
+
 def launch(graph: cudnn.Graph, plan: cudnn.Plan, operands: Sequence[Tensor]) -> None:
     workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
-    plan.build(graph, _handle()).launch(workspace, *operands)
+    execute(graph, plan, workspace.data_ptr(), [operand.data_ptr() for operand in operands])
 
 
 def convolution_graph(
@@ -103,9 +131,7 @@ def batch_norm() -> str:
         **{f"{name}_DESC": _operand(graph, tensor) for name, tensor in channels.items()},
     )
     rectified = graph.pointwise("relu", normalised, None, _operand(graph, y))
-    graph.pointwise(
-        "greater", rectified, graph.constant(0, 4), graph.operand(x.shape, x.stride(), torch.bool)
-    )
+    graph.pointwise("greater", rectified, graph.constant(0, 4), _operand(graph, x, torch.bool))
     if not (plans := plans_of(graph, 1)):
         raise Skipped("cuDNN has no engine for it on this card")
     launch(graph, plans[0], [x, *channels.values(), y, mask])

@@ -32,7 +32,8 @@ def simulated_twin() -> str:
 def card() -> str:
     """The simulator's card has this one's architecture and processors, and no more memory."""
     real = torch.cuda.get_device_properties(0)
-    found = f"{real.name}, sm_{real.major}{real.minor}, {real.multi_processor_count} processors, {real.total_memory >> 20} MiB"
+    found = f"{real.name}, sm_{real.major}{real.minor}, {real.total_memory >> 20} MiB"
+    found += f", {real.multi_processor_count} processors"
     try:
         twin = sim.CARDS[simulated_twin()]
     except Note:

@@ -29,7 +29,7 @@ class Observed:
 class Report:
     """What one process did with CUDA."""
 
-    ending: str  # steps, exit, out of memory, unbounded, or error
+    ending: str  # steps, exit, time, out of memory, unbounded, or error
     message: str
     steps: int
     peak_live_bytes: int  # on its fullest device
@@ -37,6 +37,5 @@ class Report:
     step_peaks: list[int]
     device: int
     uncounted: list[str]  # libraries whose own workspaces the simulator does not know
-    distributed: bool
     trace: str | None
     observed: Observed

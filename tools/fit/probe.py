@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import ctypes
 import json
 import multiprocessing.util
 import os
@@ -26,6 +27,7 @@ from binpool import alloc
 from .. import sim
 from ..sim import recurrent
 from ..sim.dispatch import NotSimulatedError
+from ..startup.sitecustomize import after_import
 from . import values
 from .messages import Guesses, Report
 
@@ -40,7 +42,6 @@ class _Probe:
         self.recording = ExitStack()
         self.process: int | None = None
         self.trace: Path | None = None
-        self.distributed = False
         self.ending = ("exit", "")
 
     def start(self) -> None:
@@ -75,7 +76,6 @@ class _Probe:
 
     def note_peak(self) -> None:
         self.peaks.append(_reset_peaks())
-        self.distributed |= torch.distributed.is_available() and torch.distributed.is_initialized()
 
     def stop(self, ending: str) -> None:
         """No exception, since the script could catch it and save. It waits so that other ranks can finish."""
@@ -102,8 +102,7 @@ class _Probe:
             step_peaks=[row[device] for row in self.peaks[:steps]],
             device=device,
             uncounted=uncounted + (["cuDNN's recurrent layers"] if recurrent.replaced else []),
-            distributed=self.distributed,
-            trace=self.trace and str(self.trace),
+            trace=str(self.trace) if self.trace else None,
             observed=values.observed,
         )
         alloc.write_atomically(self.folder / f"{os.getpid()}.json", json.dumps(asdict(report)))
@@ -144,6 +143,18 @@ def _use_gloo() -> None:
     torch.distributed.init_process_group = start_gloo  # type: ignore[assignment]
 
 
+def _guard_safetensors() -> None:
+    """It renames its file with a system call of its own, which the overlay cannot see."""
+    safetensors: Any = sys.modules["safetensors"]
+    serialize, redirected = safetensors.serialize_file, ctypes.CDLL(None).binpool_overlay_path
+    redirected.restype = ctypes.c_char_p
+
+    def serialize_aside(tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
+        return serialize(tensors, os.fsdecode(redirected(os.fsencode(filename))), *args, **kwargs)
+
+    safetensors.serialize_file = serialize_aside
+
+
 def prepare(settings: str) -> None:
     # The runs of one question are compared with each other, so an unseeded script must repeat itself.
     random.seed(0)
@@ -154,5 +165,6 @@ def prepare(settings: str) -> None:
         torch._C._accelerator_resetPeakStats = _reset_and_remember
     if torch.distributed.is_available():
         _use_gloo()
+    after_import("safetensors", _guard_safetensors)
     recurrent.install()
     torch.cuda._lazy_call(_Probe(**json.loads(settings)).start)

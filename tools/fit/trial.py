@@ -45,7 +45,7 @@ class Job:
 class Trial:
     """The reports of a run's processes, the fullest first."""
 
-    ending: str  # as in `Report`, or time
+    ending: str  # as in `Report`
     message: str
     reports: list[Report]
     output: str  # the end of what the script printed
@@ -148,7 +148,7 @@ def _wait(child: subprocess.Popen[bytes], folder: Path, seconds: float) -> int |
 
 
 def _end(child: subprocess.Popen[bytes], folder: Path) -> None:
-    """Kill, since a signal that can be handled makes frameworks save. torchrun's ranks lead their own groups."""
+    """Kill, since frameworks save on a gentler signal. torchrun's ranks lead groups of their own."""
     ranks = [int(each.stem) for each in folder.glob("*.started")] if child.poll() is None else []
     for group in (child.pid, *ranks):
         with contextlib.suppress(ProcessLookupError, PermissionError):

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from ..traces.stacks import short_path
 from .messages import Guesses
 from .trial import Trial
 
@@ -101,7 +102,9 @@ class Examiner:
             return
         seen = {*free, *self._checks}
         if other.completed and len(free) == 1 and seen.issuperset(other.places("booleans_read")):
-            verdict.bounds.append(f"The branch at {free[0]} depends on values: the larger way is counted.")
+            verdict.bounds.append(
+                f"The branch at {_some(free)} depends on values: the larger way is counted."
+            )
             verdict.trial = max(verdict.trial, other, key=lambda trial: trial.peak)
         else:
             verdict.doubts.append(f"Sizes depend on branches that a dry run cannot decide, at {_some(free)}.")
@@ -124,4 +127,6 @@ def _read_the_run(verdict: Verdict) -> None:
 
 
 def _some(places: list[str]) -> str:
-    return ", ".join(places[:3]) + (f" and {len(places) - 3} more" if len(places) > 3 else "")
+    return ", ".join(map(short_path, places[:3])) + (
+        f" and {len(places) - 3} more" if len(places) > 3 else ""
+    )

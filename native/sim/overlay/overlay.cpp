@@ -171,6 +171,12 @@ FILE* open_stream(const char* name, const char* mode) {
 
 }  // namespace
 
+// Where a library that makes its own system calls should be told to write `name`.
+extern "C" const char* binpool_overlay_path(const char* name) {
+  thread_local string path;
+  return (path = Path(AT_FDCWD, name).to_write(false)).c_str();
+}
+
 // The C library's headers declare these names with attributes of their own, so only the assembler sees them.
 #define REPLACE(name, parameters, ...)                   \
   extern "C" long replaced_##name parameters asm(#name); \
