@@ -1,0 +1,58 @@
+"""Runs the examples of the README and docs/.
+
+A page's `python` blocks run in order as one script. Its `sh` blocks run in a folder that holds
+examples/train.py. Blocks in any other language are not run.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return "".join(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M))
+
+
+def pages_with(language):
+    chosen = [page for page in PAGES if blocks(page, language)]
+    return pytest.mark.parametrize("page", chosen, ids=lambda page: page.name)
+
+
+def run(folder, command):
+    shutil.copy(ROOT / "examples/train.py", folder)
+    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    done = subprocess.run(
+        ["bash", "-ec", command], cwd=folder, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+
+
+@pytest.mark.slow
+@pages_with("python")
+def test_python_examples(page, tmp_path):
+    (tmp_path / "example.py").write_text(blocks(page, "python"))
+    run(tmp_path, "binpool run --simulate h100 --compute --allocator torch example.py")
+
+
+@pytest.mark.slow
+@pages_with("sh")
+def test_shell_examples(page, tmp_path):
+    run(tmp_path, blocks(page, "sh"))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
