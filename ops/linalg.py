@@ -26,6 +26,8 @@ from .batches import Progress
 from .budget import Size
 from .routines import Routine, compact
 
+_NAMED: Any = torch.return_types  # its stubs lack those of torch.linalg
+
 
 def det(
     A: Array,
@@ -51,7 +53,7 @@ def slogdet(
     """`torch.linalg.slogdet`, at a peak of input + outputs + `budget` + 2 MiB on each device."""
     routine = Routine("linalg.slogdet", torch.linalg.slogdet, copies=2)
     results = Call(routine, torch.linalg.slogdet, out, budget, devices, progress).on(A)
-    return torch.return_types.linalg_slogdet(results)
+    return _NAMED.linalg_slogdet(results)
 
 
 def lu_factor(
@@ -67,7 +69,7 @@ def lu_factor(
     unchecked = functools.partial(torch.linalg.lu_factor_ex, pivot=pivot)
     routine = Routine("torch.linalg.lu_factor", unchecked, copies=1, can_fail=True)
     native = functools.partial(torch.linalg.lu_factor, pivot=pivot)
-    return torch.return_types.linalg_lu_factor(Call(routine, native, out, budget, devices, progress).on(A))
+    return _NAMED.linalg_lu_factor(Call(routine, native, out, budget, devices, progress).on(A))
 
 
 def cholesky(
@@ -102,7 +104,7 @@ def qr(
     native = functools.partial(torch.linalg.qr, mode=mode)
     if mode != "r":
         routine = Routine("linalg.qr", native, copies=2)
-        return torch.return_types.linalg_qr(Call(routine, native, out, budget, devices, progress).on(A))
+        return _NAMED.linalg_qr(Call(routine, native, out, budget, devices, progress).on(A))
 
     def only_r(A: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         return native(A, out=None if out is None else (A.new_empty(0), out)).R
@@ -111,7 +113,7 @@ def qr(
     (R,) = Call(Routine("linalg.qr", only_r, copies=2), only_r, out, budget, devices, progress).on(A)
     if no_q is None:
         no_q = torch.empty(0, dtype=arrays.dtype_of(R), device=arrays.device_of(R))
-    return torch.return_types.linalg_qr((no_q, R))
+    return _NAMED.linalg_qr((no_q, R))
 
 
 def solve(

@@ -178,7 +178,7 @@ class Selection:
     def differentiable(self, compute: Callable[[], Pair]) -> Pair:
         return Picked.apply(self.local, compute, None if self.dim is None else -1, self.split)
 
-    def one_per_row(self, rank: int, native: Callable[..., Any], nan_wins: bool) -> list[torch.Tensor]:
+    def one_per_row(self, rank: int, native: Callable[..., Any], nan_wins: bool) -> Any:
         given = unpack_out(self.out, 2, self.local)
         along_last = functools.partial(native, dim=-1, keepdim=True)
         compute = functools.partial(self.collect, [rank], along_last, footprints.kthvalue, nan_wins, given)

@@ -215,6 +215,6 @@ class _Job:
         self, input: torch.Tensor, outputs: tuple[torch.Tensor | None, ...], budget: int
     ) -> None:
         for where in itertools.product(*map(range, resized(input.shape, self.dim, 1))):
-            row = (*where[: self.dim], slice(None), *where[self.dim + 1 :])
+            row: tuple[int | slice, ...] = (*where[: self.dim], slice(None), *where[self.dim + 1 :])
             values, indices = (None if output is None else output[row] for output in outputs)
             partition.sort_row(input[row], self.order, values, indices, budget, self.ordered)
