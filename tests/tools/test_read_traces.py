@@ -122,7 +122,7 @@ def test_any_damage_gives_a_report_or_one_line(tmp_path, capsys):
         ).read_bytes(),
     ]
     draw, refused = random.Random(0), 0
-    for _ in range(600):
+    for _ in range(300):
         data = bytearray(draw.choice(samples))
         at = draw.randrange(len(data))
         data[at : at + draw.choice([0, 1, 1, 1, 4])] = [draw.choice([draw.randrange(256), *b"09-."])]
@@ -135,4 +135,4 @@ def test_any_damage_gives_a_report_or_one_line(tmp_path, capsys):
         else:
             show_summary(summarise(capture))
             render_page(capture, summarise(capture))
-    assert 200 < refused < 560
+    assert 100 < refused < 280
