@@ -1,10 +1,10 @@
 """Whole models: ResNet-50 at full size with no values, and ResNet-18 with them."""
 
 import copy
-import warnings
 
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional
 
 from binpool import alloc, layers
@@ -133,20 +133,35 @@ def swapped_pointer(monkeypatch):
 
 @pytest.mark.device(compute=True)
 @pytest.mark.parametrize("mutate", [wrong_stride, swapped_pointer])
+@pytest.mark.usefixtures("no_tf32", "untimed", "empty_store")
 class TestAMutationFailsThatTest:
-    @pytest.fixture(autouse=True)
-    def mutated(self, mutate, no_tf32, untimed, empty_store, monkeypatch):
+    def test_by_its_numbers_when_the_plan_check_is_off(self, mutate, monkeypatch):
         mutate(monkeypatch)
-
-    def test_by_its_numbers_when_the_plan_check_is_off(self, monkeypatch):
         monkeypatch.setattr(trial.Trial, "fault", lambda *_: None)
         with pytest.raises(AssertionError, match="differs at step 1"):
             train_beside_the_cpu(models.resnet18(num_classes=10), 2, torch.contiguous_format)
 
-    def test_and_else_because_the_check_drops_the_plans(self, monkeypatch):
-        monkeypatch.setattr("binpool.layers.planning.tuner._BEST_RANKED", 1)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            with pytest.raises(AssertionError, match="the fallback did the work"):
-                train_beside_the_cpu(models.resnet18(num_classes=10), 2, torch.contiguous_format)
-        assert any("binpool dropped cudnn engine" in str(warning.message) for warning in caught)
+    def test_and_else_because_the_check_drops_the_plans(self, mutate, monkeypatch):
+        mutate(monkeypatch)
+        model = nn.Sequential(nn.Conv2d(3, 3, 3, padding=1), nn.Flatten(), nn.Linear(3 * 32 * 32, 10))
+        with (
+            pytest.warns(RuntimeWarning, match="binpool dropped cudnn engine .* its error is"),
+            pytest.raises(AssertionError, match="the fallback did the work"),
+        ):
+            train_beside_the_cpu(model, 2, torch.contiguous_format)
+
+
+@pytest.mark.device(compute=True)
+def test_the_check_finds_one_unwritten_element(untimed, empty_store, monkeypatch):
+    def around(problem, launch):
+        def forgetful(inputs, outputs):
+            before = outputs[0][1, 2, 3, 4].clone()
+            launch(inputs, outputs)[0][1, 2, 3, 4] = before
+            return outputs
+
+        return forgetful
+
+    monkeypatch.setattr(conv_problems.Forward, "around", around)
+    with pytest.warns(RuntimeWarning, match="has norm nan"), torch.no_grad():
+        layers.Conv2d(4, 4, 1, bias=False, device="cuda")(torch.randn(4, 4, 32, 32, device="cuda"))
+    assert not on_cudnn()
