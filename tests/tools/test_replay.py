@@ -54,8 +54,9 @@ def test_each_allocator_is_the_real_one(forks, tmp_path):
     names = ["torch", "expandable", "cub", "cub:bin_growth=2,max_bin=30", "binpool:page_size=8MiB"]
     trials = [roomy(forks, path, name) for name in names]
     assert [trial.held_bytes // MIB for trial in trials] == [300, 200, 200, 256, 200]
-    # Two cudaMallocs; ten handles created, mapped and granted; two cudaMallocs and a cudaFree.
-    assert [trial.driver_ms for trial in trials[:3]] == [0.446, 0.690, 0.521]
+    # torch: two cudaMallocs. cub: those and a cudaFree. expandable: ten handles created, mapped and granted.
+    assert (trials[0].driver_ms, trials[2].driver_ms) == (0.446, 0.521)
+    assert trials[1].driver_ms in (0.690, 0.719)  # torch 2.9 calls cuMemCreate once more
 
 
 def test_a_use_delays_reuse_until_the_step_ends(forks, tmp_path):
