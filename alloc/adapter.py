@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import re
 import threading
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_void_p
 from dataclasses import asdict
@@ -13,18 +14,18 @@ from . import core, toolchain
 from .errors import SetupError
 from .options import Options, resolve
 
-# A macro for native/torch, and the text in torch's headers that shows the feature.
+# A macro for native/torch, and the pattern in torch's headers that shows the feature.
 _FEATURES = {
     "ALLOCATE_AT": "allocateWithAddress",
     "ANNOTATE_MEMORY": "annotateMemory",
     "CAPTURE_MARKS": "markCaptureBegin",
-    "CONFIGURED_FRACTION": "per_process_memory_fraction()",
+    "CONFIGURED_FRACTION": r"double per_process_memory_fraction\(",
     "CONTEXT_FOR_POINTER": "getContextForPointer",
     "NO_SPLIT": "setNoSplit",
-    "OOM_FLAG": "bool use_on_oom",
+    "OOM_FLAG": r"setUseOnOOM\([^)]*bool",
     "REJECTION_OBSERVER": "attachOomRejectionObserver",
     "SEGMENT_SIZES": "getExpandableSegmentSizes",
-    "SHARED_POOL_ALLOCATOR": "std::shared_ptr<CUDAAllocator> allocator",
+    "SHARED_POOL_ALLOCATOR": r"createOrIncrefPool\([^)]*shared_ptr",
     "SKIP_ACTIONS": "skip_actions",
     "SNAPSHOT_TRACES": "include_traces",
     "SUPPORTS_METADATA": "supportsUserMetadata",
@@ -33,6 +34,7 @@ _FEATURES = {
 
 _SIGNATURES = {
     "install": (c_char_p, POINTER(core.NativeOptions)),
+    "configure": (c_bool, POINTER(core.NativeOptions)),
     "core": (c_void_p, c_int),
     "make_core": (c_void_p, c_int),
     "device_count": (c_int,),
@@ -42,12 +44,14 @@ _SIGNATURES = {
 
 _lock = threading.Lock()
 _installed: tuple[ctypes.CDLL, Options] | None = None
+_defaults: dict[str, Any] = {}  # what `binpool run` chose, while the script may still choose otherwise
+_overridable = False
 
 
 def feature_flags(include: Path) -> list[str]:
     headers = ("c10/cuda/CUDACachingAllocator.h", "c10/cuda/CUDAAllocatorConfig.h")
     text = "".join((include / header).read_text() for header in headers)
-    return [f"-DTORCH_HAS_{macro}" for macro, sign in _FEATURES.items() if sign in text]
+    return [f"-DTORCH_HAS_{macro}" for macro, sign in _FEATURES.items() if re.search(sign, text)]
 
 
 def build() -> Path:
@@ -64,11 +68,15 @@ def install(**options: Any) -> None:
     `bin_growth`, `min_bin`, `max_bin` and `max_cached_bytes`. One that is left out is read from
     `BINPOOL_<NAME>`. A second call with the same options does nothing.
     """
-    global _installed
-    wanted = resolve(options)
+    global _installed, _overridable
     with _lock:
+        wanted = resolve(_defaults | options)
         if _installed:
-            _require_same(_installed[1], wanted, options)
+            adapter, current = _installed
+            if _overridable and adapter.binpool_configure(core.NativeOptions.of(wanted)):
+                _installed, _overridable = (adapter, wanted), False
+            else:
+                _require_same(current, wanted, options)
             return
         _require_untouched_torch()
         core.library()
@@ -77,6 +85,14 @@ def install(**options: Any) -> None:
         if refusal := adapter.binpool_install(core.NativeOptions.of(wanted)):
             raise SetupError(f"{_TOO_LATE} (torch says: {refusal.decode()})")
         _installed = adapter, wanted
+
+
+def install_by_default(**options: Any) -> None:
+    """Install for a script that may have an `install()` of its own, whose options then go over these."""
+    global _overridable
+    _defaults.update(options)
+    install()
+    _overridable = True
 
 
 _TOO_LATE = (
@@ -99,13 +115,13 @@ def _require_untouched_torch() -> None:
 
 
 def _require_same(current: Options, wanted: Options, given: dict[str, Any]) -> None:
-    # A bare install() asks for nothing, so it agrees with whatever `binpool run` chose.
+    # A bare install() asks for nothing, so it agrees with any earlier one.
     old, new = asdict(current), asdict(wanted)
     differences = [f"{name}={old[name]!r}, not {new[name]!r}" for name in given if old[name] != new[name]]
     if differences:
         raise SetupError(
             f"binpool is already installed with {'; '.join(differences)}. Options are fixed for the life of "
-            "a process: give them to the first install(), or as BINPOOL_* variables."
+            "a process: give them to the first install(), before any CUDA use, or as BINPOOL_* variables."
         )
 
 

@@ -100,8 +100,9 @@ def build_library(
 ) -> Path:
     """Return the shared library `name` built from `sources`, compiling it if the cache lacks it.
 
-    The key covers the torch build, the flags that are not paths, the sources with the headers beside
-    them and the core's, and the files in `also`. Processes that start together compile once. `BINPOOL_CXXFLAGS` adds flags.
+    The key covers the torch build, the flags that are not paths, the sources, the headers beside them, the
+    core's interface and the files in `also`. Processes that start together compile once. `BINPOOL_CXXFLAGS`
+    adds flags.
     """
     flags = ["-std=c++20", "-O2", "-fPIC", "-Wall", "-Wextra", *flags]
     flags += shlex.split(os.environ.get("BINPOOL_CXXFLAGS", ""))

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from binpool import alloc
+from binpool.alloc.adapter import install_by_default
 
 from . import sim
 from .fit.messages import VARIABLE as FIT_VARIABLE
@@ -34,7 +35,7 @@ def prepare() -> None:
         return
     if launch.allocator in ("binpool", "cub"):
         try:
-            alloc.install(**({"policy": "cub"} if launch.allocator == "cub" else {}))
+            install_by_default(**({"policy": "cub"} if launch.allocator == "cub" else {}))
         except (alloc.SetupError, ValueError) as error:
             # Not an Exception: libraries that probe for torch would swallow it and go on without us.
             print(f"binpool: {error}", file=sys.stderr)

@@ -70,8 +70,8 @@ void History::add_tracker(torch_alloc::AllocatorTraceTracker tracker) {
 }
 
 History::Entry History::make_entry(Entry::Action action, int device, Address address, size_t size,
-                                   void* stream) {
-  Context context = current_stack && level_.load() >= Level::ALLOC ? current_stack->context_ : nullptr;
+                                   void* stream, Context context) {
+  if (level_.load() < Level::ALLOC) context = nullptr;
   const Labels& notes = labels();
   Entry entry(action, device, address, size, static_cast<cudaStream_t>(stream), {0, 0},
               c10::getApproximateTime(), std::move(context),
@@ -100,8 +100,10 @@ void History::on(const Event& event) {
   std::lock_guard lock(mutex_);
   if (!enabled_ && trackers_.empty()) return;
   Context context = current_stack && enabled_ ? current_stack->context_ : nullptr;
+  bool freeing = event.kind == Event::kFree || event.kind == Event::kReusable;
+  if (!context && freeing) context = found_in(blocks_, event.address);
   auto add = [&](Entry::Action action, size_t size) {
-    append(make_entry(action, event.device, event.address, size, event.stream));
+    append(make_entry(action, event.device, event.address, size, event.stream, context));
   };
   switch (event.kind) {
     case Event::kAlloc:
@@ -129,7 +131,8 @@ void History::on(const Event& event) {
 void History::annotate(int device, const Span& block, const std::string& note) {
   Stack stack(Level::ALLOC);
   std::lock_guard lock(mutex_);
-  Entry entry = make_entry(Entry::ANNOTATE, device, block.address, block.requested, block.stream);
+  Entry entry =
+      make_entry(Entry::ANNOTATE, device, block.address, block.requested, block.stream, stack.context_);
   entry.user_metadata_ = note;
   append(entry);
 }

@@ -54,7 +54,8 @@ class History {
   void merge_into(int device, std::vector<Entry>& theirs);
 
  private:
-  Entry make_entry(Entry::Action action, int device, Address address, size_t size, void* stream);
+  Entry make_entry(Entry::Action action, int device, Address address, size_t size, void* stream,
+                   Context context);
   void append(const Entry& entry);
 
   std::atomic<torch_alloc::CreateContextFn> gather_{nullptr};

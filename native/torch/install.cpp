@@ -21,6 +21,13 @@ BINPOOL_API const char* binpool_install(const binpool::Options* options) {
   }
 }
 
+// Replaces the options and returns true, unless torch has started CUDA.
+BINPOOL_API bool binpool_configure(const binpool::Options* options) {
+  if (binpool::adapter->initialized()) return false;
+  binpool::state().options = *options;
+  return true;
+}
+
 // Null for a device that torch has not asked about.
 BINPOOL_API binpool::Core* binpool_core(int device) { return binpool::existing_core(device); }
 BINPOOL_API int binpool_device_count() { return binpool::state().device_count; }

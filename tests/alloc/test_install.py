@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from binpool import alloc
-from binpool.alloc import options
+from binpool.alloc import adapter, options
 from support.children import in_fork, run_script
 from support.memory import GIB, MIB, block
 
@@ -36,6 +36,18 @@ def test_a_second_install_with_the_same_options_does_nothing():
 def test_a_second_install_with_other_options_is_refused():
     message = refusal(lambda: (alloc.install(), alloc.install(policy="cub")))
     assert "already installed with policy='arena', not 'cub'" in message
+
+
+def test_a_scripts_own_options_go_over_the_launchers():
+    def program():
+        adapter.install_by_default(policy="cub")
+        alloc.install(max_bin=8)
+        block(3 * MIB)
+        with pytest.raises(alloc.SetupError, match="already installed"):
+            alloc.install(max_bin=9)
+        return alloc.stats().peak_held_bytes
+
+    assert in_fork(program) == 8**8
 
 
 def test_installing_after_cuda_was_used():
@@ -129,3 +141,12 @@ def test_variables_fill_in_what_keywords_leave_out():
     )
     with pytest.raises(ValueError, match="BINPOOL_LIMIT='lots'"):
         options.resolve({}, {"BINPOOL_LIMIT": "lots"})
+    with pytest.raises(ValueError, match="Did you mean BINPOOL_LIMIT"):
+        options.resolve({}, {"BINPOOL_LIMT": "1G", "BINPOOL_CACHE_DIR": "here"})
+
+
+def test_memory_that_nccl_registers_never_moves():
+    hooked = {"TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK": "1"}
+    assert options.resolve({}, hooked).backing == "malloc"
+    with pytest.raises(ValueError, match='backing="malloc"'):
+        options.resolve({"backing": "pages"}, hooked)

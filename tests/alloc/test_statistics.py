@@ -31,8 +31,15 @@ def test_a_dump_counts_each_device_and_bin(tmp_path):
     assert (dump["format"], dump["version"], dump["sections"]["note"]) == ("binpool-stats", 1, {"step": 2})
     bins = {row["bin_bytes"]: row for row in dump["devices"][0]["bins"]}
     assert bins[KIB] == {
-        **{"bin_bytes": KIB, "live_bytes": KIB, "idle_bytes": 0, "pending_bytes": 0, "held_bytes": KIB},
-        **{"peak_live_bytes": 2 * KIB, "hits": 2, "misses": 1, "driver_calls": 4},
+        "bin_bytes": KIB,
+        "live_bytes": KIB,
+        "idle_bytes": 0,
+        "pending_bytes": 0,
+        "held_bytes": KIB,
+        "peak_live_bytes": 2 * KIB,
+        "hits": 2,
+        "misses": 1,
+        "driver_calls": 4,
     }
     assert bins[16 * MIB]["pending_bytes"] == 16 * MIB
     for device in dump["devices"]:

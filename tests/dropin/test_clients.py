@@ -11,14 +11,14 @@ pytestmark = [pytest.mark.device(allocator="torch"), pytest.mark.slow]
 
 @pytest.mark.device(compute=True)
 def test_a_transformers_trainer_gets_the_cpus_losses(tmp_path):
-    import transformers
+    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
     def losses(use_cpu=False):
         torch.manual_seed(0)
         no_dropout = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
-        config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2, **no_dropout)
+        config = GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2, **no_dropout)
         data = [{"input_ids": row, "labels": row} for row in torch.randint(50, (8, 12))]
-        settings = transformers.TrainingArguments(
+        settings = TrainingArguments(
             tmp_path,
             use_cpu=use_cpu,
             max_steps=4,
@@ -29,7 +29,7 @@ def test_a_transformers_trainer_gets_the_cpus_losses(tmp_path):
             report_to=[],
             skip_memory_metrics=use_cpu,
         )
-        trainer = transformers.Trainer(transformers.GPT2LMHeadModel(config), settings, train_dataset=data)
+        trainer = Trainer(GPT2LMHeadModel(config), settings, train_dataset=data)
         metrics = trainer.train().metrics
         assert use_cpu or metrics["train_mem_gpu_alloc_delta"] > 0
         return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]

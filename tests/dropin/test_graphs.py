@@ -113,12 +113,12 @@ def test_a_pool_may_lend_its_memory_and_obeys_the_fraction():
 @pytest.mark.parametrize("how", [{"backend": "cudagraphs"}, {"mode": "reduce-overhead"}], ids=str)
 def test_a_compiled_program_that_branches(how):
     """The second branch is recorded from a checkpoint of the pool as the first graph left it."""
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 
     def program():
         restores = []
         restore = torch._C._cuda_setCheckpointPoolState
         torch._C._cuda_setCheckpointPoolState = lambda *given: (restores.append(1), restore(*given))[1]
-        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
         stem, left, right = (
             torch.compile(f, **how) for f in (lambda x: x + 1, lambda x: x * 2, lambda x: x - 3)
         )

@@ -77,9 +77,18 @@ def _log(item, reports):
     item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
 
 
+def _import_what_most_tests_need():
+    import torch._dynamo  # noqa: F401  every optimiser imports it, which takes seconds
+
+    from binpool.alloc import adapter
+
+    adapter.build()
+
+
 def run(session, jobs):
     config, waiting, running = session.config, _groups(session.items), {}
     config._tmp_path_factory.getbasetemp()  # made once, so that children do not clean up after each other
+    _import_what_most_tests_need()
     gc.freeze()
     while waiting or running:
         while waiting and len(running) < jobs:

@@ -20,7 +20,9 @@ def command(
 ) -> None:
     """Compile now what would be compiled against your torch on first use. Needs no GPU.
 
-    Use it in a container image that will have no compiler. Example: BINPOOL_CACHE_DIR=/opt/binpool binpool build
+    Use it in a container image that will have no compiler.
+
+    Example: BINPOOL_CACHE_DIR=/opt/binpool binpool build
     """
     version = toolchain.torch_build().version
     from binpool.layers import native
