@@ -80,8 +80,8 @@ def _explanation(cause: str, found: dict[str, Any]) -> str:
     request, live, idle, pending, foreign, _ = (format_size(found[key] or 0) for key in _PARTS)
     if cause == "idle" and (found["idle_bytes"] or 0) < _SLIGHT_WASTE * found["live_bytes"]:
         return (
-            f"{idle} was idle, in pieces that could not serve {request}. That is little beside {live} of live "
-            "tensors: the card is all but full, so hold fewer or smaller ones."
+            f"{idle} was idle, in pieces that could not serve {request}. That is little beside {live} of "
+            "live tensors: the card is all but full, so hold fewer or smaller ones."
         )
     return {
         "live": f"Live tensors already took {live}, and {request} more did not fit. "
