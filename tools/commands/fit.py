@@ -124,7 +124,7 @@ def _facts(verdict: Verdict) -> dict[str, Any]:
     from ..report import summarise
 
     fullest = next(iter(verdict.trial.reports), None)
-    holders = []
+    holders: list[dict[str, Any]] = []
     if fullest and fullest.trace:
         devices = summarise(traces.read(fullest.trace))["devices"]
         holders = next((each["holders"] for each in devices if each["device"] == fullest.device), [])

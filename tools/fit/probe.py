@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import ctypes
+import importlib
 import json
 import multiprocessing.util
 import os
@@ -112,10 +113,10 @@ _reset_peak = torch._C._cuda_resetPeakMemoryStats
 _lost_peaks: Counter[int] = Counter()
 
 
-def _reset_and_remember(device: int) -> None:
+def _reset_and_remember(device_index: int) -> None:
     """Scripts and frameworks reset the peak for their own logs."""
-    _lost_peaks[device] = max(_lost_peaks[device], torch.cuda.max_memory_allocated(device))
-    _reset_peak(device)
+    _lost_peaks[device_index] = max(_lost_peaks[device_index], torch.cuda.max_memory_allocated(device_index))
+    _reset_peak(device_index)
 
 
 def _reset_peaks() -> list[int]:
@@ -140,7 +141,8 @@ def _use_gloo() -> None:
     def start_gloo(backend: object = None, *args: Any, device_id: object = None, **kwargs: Any) -> None:
         start("gloo", *args, **kwargs)
 
-    torch.distributed.init_process_group = start_gloo  # type: ignore[assignment]
+    for name in ("torch.distributed", "torch.distributed.device_mesh"):
+        vars(importlib.import_module(name))["init_process_group"] = start_gloo
 
 
 def _guard_safetensors() -> None:
@@ -160,9 +162,8 @@ def prepare(settings: str) -> None:
     random.seed(0)
     numpy.random.seed(0)
     torch.manual_seed(0)
-    torch._C._cuda_resetPeakMemoryStats = _reset_and_remember
-    if hasattr(torch._C, "_accelerator_resetPeakStats"):
-        torch._C._accelerator_resetPeakStats = _reset_and_remember
+    for name in ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"):
+        setattr(torch._C, name, _reset_and_remember)
     if torch.distributed.is_available():
         _use_gloo()
     after_import("safetensors", _guard_safetensors)

@@ -67,8 +67,8 @@ def product(left: Tensor, right: Tensor, _: torch.dtype) -> Tensor:
 
 
 @reference("addmm.dtype", "baddbmm.dtype")
-def added_product(base: Tensor, left: Tensor, right: Tensor, _: torch.dtype, **scales: float) -> Tensor:
-    return (torch.addmm if left.dim() == 2 else torch.baddbmm)(base, left, right, **scales)  # type: ignore[operator]
+def added_product(base: Tensor, left: Tensor, right: Tensor, _: torch.dtype, **scales: Any) -> Tensor:
+    return (torch.addmm if left.dim() == 2 else torch.baddbmm)(base, left, right, **scales)
 
 
 @reference("cudnn_grid_sampler")
