@@ -97,6 +97,18 @@ def test_a_block_changes_stream_only_when_the_whole_context_is_done():
         assert extent(block(64 * MIB)) == place
 
 
+def test_merging_with_older_idle_memory_does_not_clear_a_block_early():
+    older, newer, other = block(64 * MIB), block(64 * MIB), torch.cuda.Stream()
+    place = extent(newer)
+    del older
+    with torch.cuda.stream(other):
+        kept = [block(100 * MIB) for _ in range(2)]  # their events clear `older`
+        with sim.hold():
+            del newer
+            kept.append(block(100 * MIB))
+    assert not overlap(extent(kept[-1]), place)
+
+
 def test_short_lived_streams_strand_nothing():
     block(1)
     for _ in range(100):

@@ -174,6 +174,9 @@ class Model {
   void free() {
     if (live_.empty()) return;
     auto block = any_live();
+    // As in a real program, most blocks are freed with their last kernel still queued.
+    auto queue = machine.queues.find(block->second.queue);
+    if (queue != machine.queues.end() && below(4)) launch(queue->second, block->first, block->second.size);
     EXPECT(allocator_.free(block->first) == block->second.size, "free did not know its block");
     EXPECT(allocator_.free(block->first) == 0, "freed a block twice");
     live_.erase(block);
