@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import distributed
 
-from binpool.layers.sync.modules import SyncBatchNorm
+from binpool.layers import SyncBatchNorm
 from binpool.tools import sim
 from support.layer_checks import distance
 from support.sync_cases import CASES, Case, check

@@ -7,8 +7,8 @@ from unittest import mock
 import torch
 from torch import distributed, nn
 
+from binpool.layers import SyncBatchNorm
 from binpool.layers.sync import launching
-from binpool.layers.sync.modules import SyncBatchNorm
 
 from .layer_checks import channels_last, distance
 

@@ -20,7 +20,7 @@ from . import devices
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 SECONDS = 240
-_USED_BY_EVERY_RANK = ("torch.fx.experimental.symbolic_shapes", "triton")  # imported once, before the forks
+_USED_BY_EVERY_RANK = ("torch._dynamo", "triton")  # imported once, before the forks
 
 
 def _serve(rank, size, backend, store, setup, pipe):
