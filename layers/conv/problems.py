@@ -94,7 +94,8 @@ class Forward(_Pass):
     pass_name, computed = "forward", _OUTPUT
 
     def with_torch(self, inputs: Inputs) -> Outputs:
-        return (torch.convolution(*inputs, *self.geometry.window),)
+        input, weight, bias = inputs
+        return (torch.convolution(input, weight, bias, *self.geometry.window),)
 
     def around(self, launch: Launch) -> Launch:
         spread = -1, *[1] * (len(self._shape) - 2)

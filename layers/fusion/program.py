@@ -112,7 +112,7 @@ def _join(found: Trace, norm: fx.Node) -> bool:
     if residual is norm or (in_place and after.args[0] is not norm):
         return False
     if norm.next is not after:  # the norm must wait for its residual, so nothing between may reach its input
-        source = norm.args[0]
+        source: Any = norm.args[0]
         if not (_calls(found, source, Conv1d) or _calls(found, source, ConvTranspose1d)):
             return False
         if _only_user(source) is None or sum(node.target == norm.target for node in found.graph.nodes) > 1:
