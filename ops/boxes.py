@@ -35,6 +35,6 @@ def boxes(shape: Sequence[int], limit: int, start: int = 0, stop: int | None = N
         start += size
 
 
-def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
-    """Permute `tensor` so that, if it is dense, it is contiguous."""
-    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """The dimensions, outermost first: the permutation that makes a dense tensor contiguous."""
+    return sorted(range(tensor.ndim), key=tensor.stride, reverse=True)

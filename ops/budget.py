@@ -44,7 +44,10 @@ class Budget:
 
     @cached_property
     def _free(self) -> int:
-        return alloc.available(self.device.index) if self.device.type == "cuda" else host_available()
+        if self.device.type != "cuda":
+            return host_available()
+        with torch.cuda.device(self.device):  # in torch 2.9, asking about a device makes it the current one
+            return alloc.available(self.device.index)
 
     @property
     def bytes(self) -> int:

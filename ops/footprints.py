@@ -12,6 +12,7 @@ from .partition import LONGEST_SORT
 
 _NEVER = 1 << 63
 _SORTED_IN_PLACE = 4096  # on CUDA, one thread block sorts a row this short
+_SORTED_ONE_BY_ONE = 1_000_000
 
 
 def sort(like: torch.Tensor, rows: int, length: int) -> int:
@@ -23,8 +24,8 @@ def sort(like: torch.Tensor, rows: int, length: int) -> int:
     copies = (not like.is_contiguous()) + (like.dtype == torch.bool)
     if length <= _SORTED_IN_PLACE:
         return rows * length * ((1 + copies) * size + 8) + 8 * length
-    if rows == 1:
-        return length * ((2 + copies) * size + 25)
+    if rows == 1 or (length >= _SORTED_ONE_BY_ONE and like.is_contiguous()):
+        return rows * length * ((1 + copies) * size + 8) + length * (size + 17)
     return rows * length * ((4 + copies) * size + 41)  # tagged with their rows, and sorted twice
 
 

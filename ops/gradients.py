@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .boxes import memory_order
 from .sharded import WHOLE, Split
 
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -20,7 +21,7 @@ class Picked(torch.autograd.Function):
         ctx: Any, input: torch.Tensor, compute: Callable[[], Pair], dim: int | None, split: Split
     ) -> Pair:
         values, indices = compute()
-        ctx.shape, ctx.dim, ctx.split = input.shape, dim, split
+        ctx.shape, ctx.layout, ctx.dim, ctx.split = input.shape, memory_order(input), dim, split
         ctx.mark_non_differentiable(indices)
         ctx.set_materialize_grads(False)  # zeros for the indices would be twice the input
         ctx.save_for_backward(indices)
@@ -32,7 +33,9 @@ class Picked(torch.autograd.Function):
         if grad is None:
             return None, None, None, None
         (indices,) = ctx.saved_tensors
-        spread = grad.new_zeros(ctx.shape.numel() if ctx.dim is None else ctx.shape)
+        # In the input's layout: autograd would copy any other, and older DTensors gather to do so.
+        shape, layout = ((ctx.shape.numel(),), (0,)) if ctx.dim is None else (ctx.shape, ctx.layout)
+        spread = torch.empty_permuted(shape, layout, dtype=grad.dtype, device=grad.device).zero_()
         if spread.numel():
             if ctx.split is not WHOLE:
                 indices, owned = ctx.split.localise(indices, spread.shape[ctx.dim or 0])

@@ -13,7 +13,7 @@ import torch
 
 from . import footprints, radix
 from .arguments import adopt_beside, check_dtype, is_differentiated, is_ours, unpack_out, wrap_dim
-from .boxes import boxes, in_memory_order
+from .boxes import boxes, memory_order
 from .budget import TRIFLE, Budget, Size
 from .gradients import Pair, Picked, SharedAmongTies
 from .keys import Order
@@ -103,7 +103,7 @@ class Selection:
             refuse_out(out, name)
             self.layout = Layout(input, name)
             input, self.split = input.to_local(), self.layout.split(self.dim)
-        self.local = in_memory_order(input) if self.dim is None else input.movedim(self.dim, -1)
+        self.local = input.permute(memory_order(input)) if self.dim is None else input.movedim(self.dim, -1)
         self.batch = () if self.dim is None else tuple(self.local.shape[:-1])
         self.height = math.prod(self.batch)
         self.budget = Budget(budget, input.device, self.height * (input.itemsize + 8) * (out is None))

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .boxes import memory_order
+
 
 def is_dtensor(value: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # slow to import, and loaded if one exists
@@ -109,8 +111,7 @@ class Layout:
         from torch.distributed.tensor import DTensor
 
         placements = _placements(self.dims if dims is None else dims)
-        layout = sorted(range(local.ndim), key=local.stride, reverse=True)
-        stride = torch.empty_permuted(tuple(shape), layout, device="meta").stride()
+        stride = torch.empty_permuted(tuple(shape), memory_order(local), device="meta").stride()
         return DTensor.from_local(local, self.mesh, placements, shape=torch.Size(shape), stride=stride)
 
 

@@ -208,6 +208,7 @@ def test_linear_algebra(name, n, home, devices):
     function(*operands_for(name, A[:40]), devices=devices)  # cuBLAS takes its workspace once
     with peak(0) as first, peak(1) as second:
         results = function(*operands_for(name, A), budget=budget, devices=devices)
+    assert torch.cuda.current_device() == 0
     assert first.bytes <= budget + OVERHEAD // 4 + (nbytes(results) if home == "cuda" else 0)
     assert second.bytes <= budget + OVERHEAD // 4
 

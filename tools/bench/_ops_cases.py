@@ -24,7 +24,7 @@ from binpool.tools import launch, sim
 from binpool.tools.console import progress
 
 MATRIX = 40
-_LONG_ROWS = 4
+_LONG_ROWS = 64
 _GPU_REPEATS = 5
 _SPREAD_MATRICES = 4_500_000
 
