@@ -1,11 +1,12 @@
 """The C++ that a tuned layer runs at every call: `native/layers`, compiled against torch on first use.
 
-`load` binds these three, which take positional arguments only:
+`load` binds these four, which take positional arguments only:
 
 - `signature(*tensors)`: bytes that hold all that cuDNN assumes of them but their addresses. None if one is
   not a plain CUDA tensor (nor None), if a tracer or a transform is looking on, or if cuDNN is disabled.
 - `state(inputs)`: the bits below, for a tuple that starts with a tensor. Higher bits tell the thread.
 - `autocast(tensor)`: the cast that autocast gives a convolution's operand, from its cache of weights.
+- `usage(device)`: the live bytes and their peak, under either allocator, without the other statistics.
 """
 
 from __future__ import annotations
@@ -37,6 +38,7 @@ Launch = Callable[..., Any]
 signature: Callable[..., bytes | None]
 state: Callable[[tuple[Any, ...]], int]
 autocast: Callable[[Any], Any]
+usage: Callable[[int], tuple[int, int]]
 
 
 class Recipe(ctypes.Structure):
@@ -62,7 +64,7 @@ def build() -> Path:
 @cache
 def load() -> Any:
     """The library; or None, after one warning, where it cannot be built."""
-    global signature, state, autocast
+    global signature, state, autocast, usage
     try:
         library = ctypes.PyDLL(str(build()))
     except (SetupError, OSError) as error:
@@ -70,7 +72,7 @@ def load() -> Any:
         return None
     library.binpool_layers_open.restype = library.binpool_layers_launcher.restype = py_object
     types = map(py_object, (torch.Tensor, torch.nn.Parameter, torch.OutOfMemoryError))
-    signature, state, autocast = library.binpool_layers_open(*types)
+    signature, state, autocast, usage = library.binpool_layers_open(*types)
     return library
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import torch
-
 from binpool import alloc
+
+from .. import native
 
 SMALL = 1 << 20  # "almost no workspace": torch's kernels are always allowed this much
 _DETERMINISTIC = 256 << 20
@@ -23,14 +23,6 @@ class Settings:
 settings = Settings()
 
 
-def live_and_peak(device: int) -> tuple[int, int]:
-    if alloc.installed():
-        stats = alloc.stats(device)
-        return stats.live_bytes, stats.peak_live_bytes
-    allocated = torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]
-    return allocated["current"], allocated["peak"]
-
-
 def deterministic_bytes() -> int:
     """The workspace of deterministic mode, which must not depend on the state of the card."""
     return {"free": _DETERMINISTIC, "peak": SMALL}.get(settings.workspace, settings.workspace)  # type: ignore
@@ -38,7 +30,7 @@ def deterministic_bytes() -> int:
 
 def under_peak(device: int) -> int:
     """The workspace that cannot raise the peak if it is taken now, whatever the allocator rounds it to."""
-    live, peak = live_and_peak(device)
+    live, peak = native.usage(device)
     return peak - live - SMALL
 
 
@@ -52,7 +44,7 @@ class Budget:
 
     @classmethod
     def take(cls, device: int) -> Budget:
-        live, peak = live_and_peak(device)
+        live, peak = native.usage(device)
         capacity = live + alloc.available(device)
         return cls(live, peak, capacity - max(_LEAST_MARGIN, capacity // 32))
 

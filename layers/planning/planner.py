@@ -80,7 +80,7 @@ def _run_untuned(entry: Entry, site: Site, inputs: Inputs) -> Outputs:
             entry.first_kernel = str(entry.ladder[0]) if entry.ladder else "torch"
             entry.first_workspace_bytes = entry.ladder[0].workspace_bytes if entry.ladder else 0
             return _run_tuned(entry, inputs)[0]
-    entry.level = max(entry.level, budget.live_and_peak(device)[0] + problem.output_bytes)
+    entry.level = max(entry.level, native.usage(device)[0] + problem.output_bytes)
     allowed = SMALL
     # torch remembers the kernel that a cap left it with. Where nothing will replace it, spare it the cap.
     if not entry.early or entry.refusal:
@@ -183,10 +183,10 @@ def _run_tuned(entry: Entry, inputs: Inputs) -> tuple[Outputs, Any]:
     guards_peak = settings.workspace == "peak" and not entry.flags.deterministic
     repeatable = True
     for plan in entry.ladder:
-        if guards_peak and plan.workspace_bytes > SMALL:
+        guarded = guards_peak and plan.workspace_bytes > SMALL
+        if guarded and plan.workspace_bytes > _room_under_peak(problem):
             repeatable = False
-            if plan.workspace_bytes > budget.under_peak(problem.device.index) - problem.output_bytes:
-                continue  # for this call only: the peak may yet rise by itself
+            continue  # for this call only: the peak may yet rise by itself
         try:
             launch = _launch_of(plan, problem)
             if launch is None:
@@ -194,7 +194,8 @@ def _run_tuned(entry: Entry, inputs: Inputs) -> tuple[Outputs, Any]:
                 break
             outputs = launch(inputs)
             if not isinstance(outputs, int):
-                return outputs, launch if repeatable else None
+                shortcut = partial(_launch_under_peak, problem, plan, launch) if guarded else launch
+                return outputs, shortcut if repeatable else None
             if outputs != native.NO_WORKSPACE:
                 cudnn.check(outputs, "a launch")
         except CudnnError as error:
@@ -213,13 +214,21 @@ def _run_tuned(entry: Entry, inputs: Inputs) -> tuple[Outputs, Any]:
     allowed = entry.torch_allowed
     if guards_peak and allowed is not None and allowed > SMALL:
         repeatable = False
-        allowed = max(SMALL, min(allowed, budget.under_peak(problem.device.index) - problem.output_bytes))
+        allowed = max(SMALL, min(allowed, _room_under_peak(problem)))
     kernel = (
         partial(fallback.run_unmeasured, problem, allowed=allowed)
         if problem.obeys_cap
         else problem.with_torch
     )
     return kernel(inputs), kernel if repeatable else None
+
+
+def _room_under_peak(problem: Problem) -> int:
+    return budget.under_peak(problem.device.index) - problem.output_bytes
+
+
+def _launch_under_peak(problem: Problem, plan: Plan, launch: native.Launch, inputs: Inputs) -> Any:
+    return launch(inputs) if plan.workspace_bytes <= _room_under_peak(problem) else native.NO_WORKSPACE
 
 
 def _launch_of(plan: Plan, problem: Problem) -> native.Launch | None:

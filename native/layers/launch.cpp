@@ -142,6 +142,15 @@ PyObject* autocast(PyObject*, PyObject* const* arguments, ssize_t) {
       at::autocast::cached_cast(at::autocast::get_autocast_dtype(at::kCUDA), tensor, at::kCUDA));
 }
 
+PyObject* usage(PyObject*, PyObject* const* arguments, ssize_t) {
+  const auto device = c10::DeviceIndex(PyLong_AsLong(arguments[0]));
+  const auto allocated = c10::cuda::CUDACachingAllocator::getDeviceStats(device).allocated_bytes[0];
+  PyObject* result = PyTuple_New(2);
+  PyTuple_SetItem(result, 0, PyLong_FromLongLong(allocated.current));
+  PyTuple_SetItem(result, 1, PyLong_FromLongLong(allocated.peak));
+  return result;
+}
+
 struct Launcher {
   Recipe recipe;
   struct Output {
@@ -236,8 +245,10 @@ void destroy_launcher(PyObject* capsule) {
   if (!launcher->captured) Py_DecRef(launcher->owner);
 }
 
-PyMethodDef functions[] = {
-    {"signature", guarded<signature>}, {"state", guarded<state>}, {"autocast", guarded<autocast>}};
+PyMethodDef functions[] = {{"signature", guarded<signature>},
+                           {"state", guarded<state>},
+                           {"autocast", guarded<autocast>},
+                           {"usage", guarded<usage>}};
 PyMethodDef launch_method = {"launch", guarded<launch>};
 
 }  // namespace

@@ -23,6 +23,7 @@ PyObject* PyObject_GetAttr(PyObject*, PyObject* name);
 PyObject* PyUnicode_InternFromString(const char*);
 PyObject* PyBytes_FromStringAndSize(const char*, ssize_t);
 PyObject* PyLong_FromLongLong(long long);
+long PyLong_AsLong(PyObject*);
 void* PyLong_AsVoidPtr(PyObject*);
 PyObject* PyTuple_New(ssize_t);
 ssize_t PyTuple_Size(PyObject*);

@@ -155,6 +155,7 @@ def test_peak_mode_uses_the_room_below_the_peak_and_only_while_it_is_there():
     torch.empty(100 * MIB, dtype=torch.uint8, device="cuda")
     with torch.no_grad():
         model(input)
+        model(input)
         with alloc.measure() as roomy:
             model(input)
         peak = torch.cuda.max_memory_allocated()
