@@ -27,7 +27,8 @@ def available(device: Any = None) -> int:
     held, active, split = (
         figures[f"{name}_bytes"]["all"]["current"] for name in ("reserved", "active", "inactive_split")
     )
-    allowed = int(torch.cuda.get_per_process_memory_fraction(index) * total)
+    with torch.cuda.device(index):  # torch 2.9 would leave that device current
+        allowed = int(torch.cuda.get_per_process_memory_fraction(index) * total)
     return max(0, min(free + held, allowed) - active - split)
 
 

@@ -109,3 +109,8 @@ def test_what_is_available_can_be_allocated(_):
     kept = [block(100 * MIB) for _ in range(6)]
     del kept[::2]
     assert alloc.available() == 724 * MIB == block(724 * MIB).numel()
+
+
+@pytest.mark.device(allocator="torch", devices=2)
+def test_asking_what_is_available_keeps_the_current_device():
+    assert alloc.available(1) > 0 and torch.cuda.current_device() == 0
