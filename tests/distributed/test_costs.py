@@ -5,11 +5,11 @@ These are dry runs, so the Triton kernels go through the real compiler, and tens
 
 import pytest
 import torch
-from torch import distributed
+from torch import distributed, nn
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from binpool import alloc
+from binpool import alloc, layers
 from binpool.layers import SyncBatchNorm
 from binpool.layers.sync import kernels, launching
 from binpool.tools import sim
@@ -145,3 +145,15 @@ def test_a_machine_that_cannot_run_triton_gets_one_warning_and_no_wait(monkeypat
         results = step()
     assert counted.synchronizations == 0
     assert all(result.stride() == input.stride() for result in results)
+
+
+@pytest.mark.device(devices=2)
+def test_a_rank_makes_no_context_on_another_device():
+    """Not over gloo, whose own threads make one on device 0, whichever allocator is installed."""
+    torch.cuda.set_device(1)
+    model = layers.convert(nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8)), sync=True).cuda()
+    for _ in range(3):
+        model(empty((4, 8, 6, 6), True, torch.float32)).sum().backward()
+    torch.cuda.empty_cache()
+    assert alloc.stats().live_bytes > 0
+    assert [torch._C._cuda_hasPrimaryContext(device) for device in range(2)] == [False, True]
