@@ -14,7 +14,7 @@ from binpool.layers import SyncBatchNorm
 from binpool.layers.sync import kernels, launching
 from binpool.tools import sim
 
-pytestmark = [pytest.mark.device(simulated=True), pytest.mark.filterwarnings("error:SyncBatchNorm")]
+pytestmark = pytest.mark.device(simulated=True)
 
 SHAPES = [(4096, 64), (8, 64, 512), (8, 64, 16, 32), (8, 64, 2, 16, 16)]
 
@@ -24,6 +24,7 @@ def world(request):
     distributed.init_process_group("fake", rank=0, world_size=getattr(request, "param", 3), store=FakeStore())
     yield
     distributed.destroy_process_group()
+    assert not launching._failed, "Triton failed, and torch's ops stood in"
 
 
 def empty(shape, last, dtype=torch.bfloat16):
