@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import hashlib
 import os
@@ -33,10 +34,13 @@ def libraries() -> list[Path]:
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.cpp")))).hexdigest()
     flags = ["-O1", "-fvisibility-inlines-hidden", f"-DSOURCES_{digest}", *torch_build().cuda_include_flags()]
     link = ["-Wl,-Bsymbolic", "-ldl", "-pthread"]
-    return [
+    built = [
         build_library(name, [folder / each for each in sources], flags, [f"-Wl,-soname,{name}", *link])
         for name, sources in _LIBRARIES.items()
     ]
+    with contextlib.suppress(OSError):  # it exists already, or the cache is read-only
+        built[0].with_suffix("").symlink_to(built[0].name)  # older Tritons link with -lcuda
+    return built
 
 
 def prepended(variable: str, entries: Iterable[object]) -> dict[str, str]:
