@@ -20,7 +20,11 @@ pytestmark = pytest.mark.device(allocator="torch", memory="128MiB")
 
 @pytest.fixture(scope="module")
 def cub():
-    (header,) = (f for f in metadata.files("nvidia-cuda-cccl") if f.name == "util_allocator.cuh")
+    try:
+        files = metadata.files("nvidia-cuda-cccl")
+    except metadata.PackageNotFoundError:
+        pytest.skip("needs CUB's headers, from the dev extra")
+    (header,) = (f for f in files if f.name == "util_allocator.cuh")
     flags = [*toolchain.torch_build().cuda_include_flags(), f"-isystem{Path(header.locate()).parents[1]}"]
     library = ctypes.CDLL(
         toolchain.build_library("cub.so", [Path(__file__).with_name("real_cub.cpp")], flags)

@@ -11,6 +11,7 @@ pytestmark = [pytest.mark.device(allocator="torch"), pytest.mark.slow]
 
 @pytest.mark.device(compute=True)
 def test_a_transformers_trainer_gets_the_cpus_losses(tmp_path):
+    pytest.importorskip("transformers")
     from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
     def losses(use_cpu=False):
@@ -40,7 +41,7 @@ def test_a_transformers_trainer_gets_the_cpus_losses(tmp_path):
 
 
 def test_lightnings_device_stats_monitor(tmp_path):
-    import lightning
+    lightning = pytest.importorskip("lightning")
 
     class Model(lightning.LightningModule):
         def __init__(self):
@@ -76,6 +77,7 @@ def test_lightnings_device_stats_monitor(tmp_path):
 
 @pytest.mark.device(memory="1GiB")
 def test_accelerate_finds_the_same_batch_size():
+    pytest.importorskip("accelerate")
     from accelerate.utils import find_executable_batch_size
 
     @find_executable_batch_size(starting_batch_size=64)
