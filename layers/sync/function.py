@@ -47,7 +47,10 @@ def _packet(input: Tensor) -> Tensor:
             f"SyncBatchNorm takes under 2**31 values a channel on each rank, but the input of shape "
             f"{tuple(input.shape)} has {count}. Spread the batch over more ranks."
         )
-    return merging.pack(*_steps(input).moments(input), count) if count else merging.pack_nothing(input)
+    if not count:
+        return merging.pack_nothing(input)
+    mean, variance = _steps(input).moments(input)
+    return merging.pack(mean, variance, count)
 
 
 class _SyncBatchNorm(torch.autograd.Function):
