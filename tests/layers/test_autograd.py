@@ -198,10 +198,8 @@ def test_a_side_stream_and_a_default_device(models, input):
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream), torch.device("cuda"):
         assert_agree(models, lambda model: gradients(model, model(input.requires_grad_()), input))
-        assert (
-            "BatchNormBackward" in models[1](input).grad_fn.name()
-            and models[1](input).grad_fn.name()[0] == "_"
-        )
+        output = models[1](input)
+    assert output.grad_fn.name() == "_BatchNormBackward"
 
 
 @pytest.mark.device(fresh=True)
