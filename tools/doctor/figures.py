@@ -14,7 +14,7 @@ from cuda.bindings import driver as cu
 from binpool.alloc import format_size
 
 from .. import sim
-from ..replay.trials import _COSTS as COSTS
+from ..replay.trials import COSTS
 from ..sim.cards import CONTEXT_BYTES
 from .driver import PAGE, grant, ok, page_properties
 from .findings import Check, Note

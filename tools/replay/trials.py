@@ -15,7 +15,7 @@ from .contenders import Contender
 from .program import Program
 
 # Microseconds for each handle, from published measurements. docs/benchmarks.md gives the sources.
-_COSTS = {"create": 29, "map": 2, "set access": 38, "unmap": 34, "release": 23, "malloc": 223, "free": 75}
+COSTS = {"create": 29, "map": 2, "set access": 38, "unmap": 34, "release": 23, "malloc": 223, "free": 75}
 _WARMING_PASSES = 1
 
 
@@ -47,7 +47,7 @@ def trial(library: Path, program: Program, contender: Contender, capacity: int) 
         "malloc": counted.calls["cudaMalloc"] + counted.calls["cuMemAlloc"],
         "free": counted.calls["cudaFree"] + counted.calls["cuMemFree"],
     }
-    microseconds = sum(_COSTS[name] * count for name, count in handles.items())
+    microseconds = sum(COSTS[name] * count for name, count in handles.items())
     fits = completed.value == len(program.instructions)
     return Trial(fits, completed.value, sim.memory().peak, sum(handles.values()), microseconds / 1000)
 
