@@ -42,7 +42,17 @@ def backward_signature(*tensors: Tensor | None) -> bytes | None:
 
 def direct_apply(function: type[torch.autograd.Function]) -> Any:
     """`function.apply` less its Python wrapper, which serves only transforms that `on_device` rules out."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return apply if torch.__version__ >= "2.11" else lambda *arguments: apply(*_without_leaves(arguments))
+
+
+def _without_leaves(arguments: tuple[Any, ...]) -> Any:
+    """Under saved-tensor hooks, as in checkpointing, torch 2.9 drops the gradient hooks of a leaf that a
+    Python function saved. A view is no leaf.
+    """
+    if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
+        return arguments
+    return [x.view_as(x) if isinstance(x, Tensor) and x.is_leaf and x.requires_grad else x for x in arguments]
 
 
 def is_like(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> bool:

@@ -98,6 +98,14 @@ def test_activation_checkpointing(models, input, options):
     assert_agree(models, run)
 
 
+def test_checkpointing_keeps_the_hooks_of_parameters(models, input):
+    model, called = models[1], []
+    for parameter in model.parameters():
+        parameter.register_hook(called.append)
+    checkpoint.checkpoint(model, input, use_reentrant=False).sin().sum().backward()
+    assert len(called) == len(list(model.parameters()))
+
+
 @pytest.mark.parametrize("first", ["torch", "cudnn"])
 def test_the_plan_may_change_between_a_forward_and_its_recomputation(models, input, first):
     theirs, ours = models
