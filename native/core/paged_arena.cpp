@@ -12,7 +12,7 @@ constexpr size_t kMiB = 1 << 20;
 // The driver charges by the page and a part-used page is waste, so pages keep in proportion to the card.
 size_t large_page_size(const Books& books, size_t total) {
   if (books.options.page_size) return books.options.page_size;
-  return std::clamp(std::min<size_t>(total, books.options.limit) / 384, 2 * kMiB, 32 * kMiB);
+  return std::clamp(std::min<size_t>(total, books.options.limit) / 384, 2 * kMiB, 24 * kMiB);
 }
 
 class PagedArena final : public Arena {
