@@ -43,10 +43,10 @@ def backward_signature(*tensors: Tensor | None) -> bytes | None:
 def direct_apply(function: type[torch.autograd.Function]) -> Any:
     """`function.apply` less its Python wrapper, which serves only transforms that `on_device` rules out."""
     apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
-    return apply if torch.__version__ >= "2.11" else lambda *arguments: apply(*_without_leaves(arguments))
+    return apply if torch.__version__ >= "2.11" else lambda *arguments: apply(*without_leaves(arguments))
 
 
-def _without_leaves(arguments: tuple[Any, ...]) -> Any:
+def without_leaves(arguments: tuple[Any, ...]) -> Any:
     """Under saved-tensor hooks, as in checkpointing, torch 2.9 drops the gradient hooks of a leaf that a
     Python function saved. A view is no leaf.
     """

@@ -15,6 +15,7 @@ from .arrays import Array, Item
 from .batch_gradients import Chunked
 from .batches import Plan, Progress, Settings, parse_devices
 from .budget import Budget, Size
+from .gradients import saveable
 from .routines import NO_FAILURE, Routine, failure_index, moved_failure, raise_failure
 from .sharded import Layout, is_dtensor, refuse_out
 
@@ -83,7 +84,7 @@ class Call:
             return outputs
 
         if is_differentiated(*plan.operands):
-            return Chunked.apply(compute, plan, settings, *plan.operands)
+            return Chunked.apply(compute, plan, settings, *map(saveable, plan.operands))
         return compute()
 
     def _on_shards(self, operands: Sequence[Any]) -> Sequence[Any]:

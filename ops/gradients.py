@@ -13,6 +13,11 @@ from .sharded import WHOLE, Split
 Pair = tuple[torch.Tensor, torch.Tensor]
 
 
+def saveable(input: Any) -> Any:
+    """A view: under checkpointing, torch 2.9 drops the hooks of a leaf that a Python function saves."""
+    return input.view_as(input) if isinstance(input, torch.Tensor) and input.requires_grad else input
+
+
 class Picked(torch.autograd.Function):
     """Values and their indices along `dim`, or in the flattened input if `dim` is None."""
 

@@ -15,7 +15,7 @@ from . import footprints, radix
 from .arguments import adopt_beside, check_dtype, is_differentiated, is_ours, unpack_out, wrap_dim
 from .boxes import boxes, memory_order
 from .budget import TRIFLE, Budget, Size
-from .gradients import Pair, Picked, SharedAmongTies
+from .gradients import Pair, Picked, SharedAmongTies, saveable
 from .keys import Order
 from .sharded import WHOLE, Layout, is_dtensor, refuse_out
 
@@ -77,7 +77,7 @@ def median(
     def compute() -> torch.Tensor:
         return job.collect([middle], None, footprints.sort, nan_wins=True)[0].reshape(()).clone()
 
-    return job.finish(SharedAmongTies.apply(job.local, compute, job.split), 0)
+    return job.finish(SharedAmongTies.apply(saveable(job.local), compute, job.split), 0)
 
 
 Footprint = Callable[[torch.Tensor, int, int], int]

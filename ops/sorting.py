@@ -25,7 +25,7 @@ from .arguments import (
 )
 from .boxes import boxes
 from .budget import Budget, Size
-from .gradients import Picked, Sorted
+from .gradients import Picked, Sorted, saveable
 from .keys import Order
 from .sharded import WHOLE, Layout, is_dtensor, refuse_out
 
@@ -59,7 +59,7 @@ def sort(
             values if given is None else adopt(given, values.shape, values.dtype, values.device).copy_(values)
         )
     find_indices = functools.partial(argsort, dim=dim, descending=descending, stable=True, budget=budget)
-    return Sorted.apply(input, lambda: job.run()[0], find_indices, job.dim)
+    return Sorted.apply(saveable(input), lambda: job.run()[0], find_indices, job.dim)
 
 
 def argsort(

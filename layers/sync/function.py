@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
+from .. import eager
 from . import cuda_steps, layouts, merging, plain_steps
 from .merging import Running, Statistics
 
@@ -20,13 +21,15 @@ _MOST_VALUES = 2**31 - 1  # torch's kernels count a rank's values in an int
 def normalise(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, running: Running | None, eps: float, group: Any
 ) -> Tensor:
-    apply = _apply_uncompiled if torch.compiler.is_compiling() else _SyncBatchNorm.apply
+    apply = _apply_uncompiled if torch.compiler.is_compiling() else _apply
     return apply(input, weight, bias, (running, eps, group))
 
 
-@torch._disable_dynamo
-def _apply_uncompiled(*arguments: Any) -> Tensor:
-    return _SyncBatchNorm.apply(*arguments)
+def _apply(*arguments: Any) -> Tensor:
+    return _SyncBatchNorm.apply(*eager.without_leaves(arguments))
+
+
+_apply_uncompiled = torch._disable_dynamo(_apply)
 
 
 def _steps(input: Tensor) -> ModuleType:

@@ -17,6 +17,7 @@ from multiprocessing.connection import wait
 
 import pytest
 from _pytest.runner import runtestprotocol
+from _pytest.warnings import catch_warnings_for_item
 
 from . import devices
 
@@ -42,7 +43,8 @@ def _serve(config, items, pipe, crash_log):
         devices.prepare(setup)
     for item, following in zip(items, [*items[1:], None], strict=True):
         faulthandler.dump_traceback_later(SECONDS_PER_TEST, exit=True, file=crash_log)
-        reports = runtestprotocol(item, log=False, nextitem=following)
+        with catch_warnings_for_item(config, item.ihook, "runtest", item):
+            reports = runtestprotocol(item, log=False, nextitem=following)
         pipe.send([config.hook.pytest_report_to_serializable(config=config, report=r) for r in reports])
 
 
