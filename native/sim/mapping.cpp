@@ -193,8 +193,9 @@ CUresult cuMemGetAccess(unsigned long long* flags, const CUmemLocation* location
     const auto found = mapping_at(address);
     require(found != mappings().end(), "the address is not mapped");
     const int device = device_at(*location);
-    *flags = may_access(found->second, device, true) ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-                                                     : may_access(found->second, device, false);
+    *flags = may_access(found->second, device, true)    ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+             : may_access(found->second, device, false) ? CU_MEM_ACCESS_FLAGS_PROT_READ
+                                                        : CU_MEM_ACCESS_FLAGS_PROT_NONE;
   });
 }
 
