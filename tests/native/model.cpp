@@ -12,12 +12,11 @@
 #include "fake_driver.h"
 
 using namespace binpool;
-using fake::kMiB;
 using fake::machine;
 
 namespace {
 
-constexpr size_t kCard = 256 * kMiB;
+constexpr size_t kCard = 256 * fake::kMiB;
 
 struct Setup {
   const char* name;
@@ -27,9 +26,9 @@ struct Setup {
 
 std::vector<Setup> setups() {
   Options pages, large_pages, malloc, cub, limited, apart;
-  large_pages.page_size = 6 * kMiB;
+  large_pages.page_size = 6 * fake::kMiB;
   malloc.backing = Options::kMalloc;
-  cub.policy = Options::kCub, cub.bin_growth = 2, cub.max_bin = 24, cub.max_cached_bytes = 64 * kMiB;
+  cub.policy = Options::kCub, cub.bin_growth = 2, cub.max_bin = 24, cub.max_cached_bytes = 64 * fake::kMiB;
   limited.limit = kCard / 2;
   apart.cross_stream_reuse = false;
   return {{"pages", pages},
@@ -103,7 +102,7 @@ class Model {
     while (!live_.empty()) free();
     // Whatever came before, an empty allocator can hand out nearly all that it may hold.
     Status status;
-    size_t size = std::min(kCard, limit_) - 8 * kMiB;
+    size_t size = std::min(kCard, limit_) - 8 * fake::kMiB;
     EXPECT(allocator_.allocate(size, kStreams[0], status), "idle memory stayed out of reach");
     allocator_.close(status);
     EXPECT(status.code == Status::kOk && !machine.used, "leaked device memory");

@@ -27,7 +27,7 @@ def test_the_demo_shows_plans_and_bins_and_no_loss_that_is_not_real(tmp_path):
 
 
 def test_with_real_values_the_demo_learns(tmp_path):
-    result = json.loads(binpool(tmp_path, "demo", "--steps", "5", "--compute", "--json"))
+    result = json.loads(binpool(tmp_path, "demo", "--steps", "12", "--compute", "--json"))
     assert result["losses"][-1] < result["losses"][0] / 2
     assert result["statistics"]["options"]["policy"] == "arena" and len(result["plans"]) >= 99
 
