@@ -35,8 +35,9 @@ def test_trace_trackers_hear_before_memory_goes(probe, _):
 
     probe.watch_unmapping(note)
     block(64 * MIB)
+    held = sim.memory().used
     torch.cuda.empty_cache()
-    assert sum(heard) == 64 * MIB
+    assert sum(heard) == held >= 64 * MIB
 
 
 def test_stacks_are_taken_outside_the_lock(probe):

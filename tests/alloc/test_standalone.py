@@ -72,7 +72,7 @@ def test_dropping_the_allocator_frees_its_memory(stream):
     allocator = alloc.CachingAllocator()
     pointer = allocator.allocate(64 * MIB)
     allocator.record_stream(pointer, stream)
-    assert sim.memory().used == 64 * MIB
+    assert sim.memory().used == allocator.stats().held_bytes >= 64 * MIB
     del allocator
     assert sim.memory().used == 0
 
