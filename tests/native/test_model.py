@@ -8,6 +8,7 @@ import pytest
 
 from binpool.alloc import toolchain
 
+CORE = Path(__file__).parents[2] / "native/core"  # the copy whose headers model.cpp includes
 SETUPS = 7
 
 
@@ -18,7 +19,7 @@ SETUPS = 7
     ids=["address and undefined", "thread"],
 )
 def test_the_model(sanitizers, runs, tmp_path):
-    sources = [*sorted((toolchain.NATIVE / "core").glob("*.cpp")), Path(__file__).with_name("model.cpp")]
+    sources = [*sorted(CORE.glob("*.cpp")), Path(__file__).with_name("model.cpp")]
     (tmp_path / "all.cpp").write_text("".join(f'#include "{source}"\n' for source in sources))
     flags = ["-std=c++17", "-pthread", "-Wall", "-Wextra", "-Werror", "-fno-sanitize-recover=all"]
     plain = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
