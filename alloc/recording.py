@@ -11,6 +11,7 @@ from pathlib import Path
 
 from . import adapter, core, statistics
 from .errors import SetupError
+from .simulation import simulated
 
 FORMAT = "binpool-trace"
 VERSION = 1
@@ -62,7 +63,7 @@ class Recording:
         header = {
             "format": FORMAT,
             "version": VERSION,
-            "simulated": bool(os.environ.get("BINPOOL_SIMULATE")),
+            "simulated": simulated(),
             "torch": torch.__version__,
             "root": str(Path(__file__).parents[1]),  # tells binpool's frames from the program's
         }

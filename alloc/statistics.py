@@ -11,6 +11,7 @@ from typing import Any
 from . import adapter, core, driver
 from .files import write_atomically
 from .options import Options
+from .simulation import simulated
 from .tables import render
 
 FORMAT = "binpool-stats"
@@ -44,7 +45,7 @@ def document(options: Options, cores: dict[int, int]) -> dict[str, Any]:
         "format": FORMAT,
         "version": VERSION,
         "options": asdict(options),
-        "simulated": bool(os.environ.get("BINPOOL_SIMULATE")),
+        "simulated": simulated(),
         "devices": [
             {"device": device, "name": driver.device_name(device), "last_oom": None, **figures}
             for device, figures in described.items()

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-import os
 from types import ModuleType
 
 import torch
+
+from binpool.alloc import simulation
 
 from . import torch_passes
 
@@ -33,9 +34,7 @@ def passes_for(device: torch.device, buckets: int = 0) -> ModuleType:
 
 def is_dry(device: torch.device) -> bool:
     """Whether kernels are skipped, as in a dry run, so that nothing read back may steer the work."""
-    return (
-        device.type == "cuda" and "BINPOOL_SIMULATE" in os.environ and not os.environ.get("BINPOOL_COMPUTE")
-    )
+    return device.type == "cuda" and simulation.dry()
 
 
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

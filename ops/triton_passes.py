@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
-
 import torch
 import triton
+
+from binpool.alloc import simulation
 
 from . import kernels
 from .keys import Order
@@ -24,7 +24,8 @@ def _levels(entries: int) -> int:
 
 
 def _tile_bits(length: int) -> int:
-    interpreted = os.environ.get("BINPOOL_COMPUTE") or not isinstance(kernels.bisect, triton.JITFunction)
+    computed = simulation.simulated() and not simulation.dry()
+    interpreted = computed or not isinstance(kernels.bisect, triton.JITFunction)
     return min(max(_levels(length), 5), _INTERPRETER_TILE_BITS) if interpreted else GPU_TILE_BITS
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -11,10 +10,10 @@ from dataclasses import asdict
 import torch
 
 from binpool import alloc, layers
-from binpool.alloc import format_size
+from binpool.alloc import format_size, simulation
 from binpool.alloc.statistics import current_document
 
-from . import console, launch, models, sim
+from . import console, launch, models
 
 _CLASSES = 10
 
@@ -29,8 +28,8 @@ def _batches(size: int, side: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]
 
 
 def main(steps: int) -> None:
-    on_cpu = bool(os.environ.get("BINPOOL_COMPUTE"))
-    real_values = on_cpu or not sim.active()
+    real_values = not simulation.dry()
+    on_cpu = real_values and simulation.simulated()
     batch, side = (16, 32) if on_cpu else (128, 224)
     torch.manual_seed(0)
     model = layers.convert(models.resnet18(_CLASSES)).cuda()

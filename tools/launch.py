@@ -81,8 +81,10 @@ def run_module(
 
 def device_label() -> str:
     """What to call the figures that this process measures: `GPU (NVIDIA ...)` or `simulated (h100)`."""
-    if card := os.environ.get("BINPOOL_SIMULATE"):
-        return f"simulated ({card})"
     import torch
 
-    return f"GPU ({torch.cuda.get_device_name()})"
+    name = torch.cuda.get_device_name()
+    if not sim.active():
+        return f"GPU ({name})"
+    key = next(key for key, card in sim.CARDS.items() if name == f"{card.name} (simulated)")
+    return f"simulated ({key})"

@@ -22,6 +22,8 @@ const char* card_field(const char* key) {
   return machine().card.c_str() + at + strlen(key) + 3;
 }
 
+bool compute_is_chosen() { return setting("BINPOOL_COMPUTE", 0); }
+
 int card_number(const char* key) { return atoi(card_field(key)); }
 
 void describe_card() {
@@ -79,7 +81,7 @@ void initialize() {
   const char* card = getenv("BINPOOL_SIM_CARD");
   machine().card = card ? card : "";
   describe_card();
-  machine().compute = setting("BINPOOL_COMPUTE", 0);
+  machine().compute = compute_is_chosen();
   machine().count = visible_devices(setting("BINPOOL_SIM_DEVICES", 1));
   require(machine().count > 0 && machine().count <= kMaxDevices, CUDA_ERROR_NO_DEVICE, "no visible device");
   for (Device& each : machine().devices) each.capacity = setting("BINPOOL_SIM_MEMORY", 0);
@@ -183,6 +185,9 @@ int cudaGetDeviceProperties(cudaDeviceProp* out, int ordinal) {
   });
 }
 ALIAS(cudaGetDeviceProperties_v2, cudaGetDeviceProperties);
+
+// The mode can be chosen until CUDA is initialised, and is fixed from then on.
+int binpool_sim_computes() { return initialized ? machine().compute : compute_is_chosen(); }
 
 int binpool_sim_driver_version(int version) {
   return control([&] { chosen_driver_version = version; });

@@ -1,9 +1,10 @@
 """The simulator's Python side, which is put into torch when torch initialises CUDA."""
 
-import os
 from functools import cache
 
 import torch
+
+from binpool.alloc import simulation
 
 from . import recurrent
 
@@ -15,11 +16,11 @@ def attach() -> None:
 
 
 def _install() -> None:
-    if os.environ.get("BINPOOL_COMPUTE"):
-        from . import compute
-
-        compute.install()
-    else:
+    if simulation.dry():
         from . import dry
 
         dry.install()
+    else:
+        from . import compute
+
+        compute.install()

@@ -14,6 +14,7 @@ from functools import cache
 from pathlib import Path
 
 from binpool.alloc import SetupError, parse_size
+from binpool.alloc.simulation import simulated
 from binpool.alloc.toolchain import NATIVE, build_library, torch_build
 
 from .cards import CARDS, card_key
@@ -105,7 +106,7 @@ def configure(
 
 def active() -> bool:
     """Whether this process is on the simulator."""
-    return hasattr(ctypes.CDLL(None), "binpool_sim_initialized")
+    return simulated()
 
 
 @cache
