@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 import torch
 
 from binpool import alloc
+from binpool.alloc.plan_table import plan_table
 
 from . import planner
 from .budget import settings
@@ -36,38 +37,7 @@ class Plans(list[PlanRecord]):
     """A list of records that prints as a table."""
 
     def __str__(self) -> str:
-        if not self:
-            return "No layer has run on a CUDA device yet."
-        heads = (
-            "layer",
-            "pass",
-            "problem",
-            "first pass",
-            "plan",
-            "workspace",
-            "budget",
-            "time",
-            "check",
-            "reason",
-        )
-        rows = [heads, *map(_cells, self)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def _cells(record: PlanRecord) -> tuple[str, ...]:
-    return (
-        record.layer,
-        record.pass_name,
-        record.problem,
-        f"{record.first_kernel}, {alloc.format_size(record.first_workspace_bytes)}",
-        record.plan,
-        alloc.format_size(record.workspace_bytes),
-        "-" if record.budget_bytes is None else alloc.format_size(record.budget_bytes),
-        "-" if record.seconds is None else f"{record.seconds * 1e3:.3f} ms",
-        "-" if record.plan == "torch" else "checked" if record.checked else "unchecked",
-        record.reason,
-    )
+        return plan_table([asdict(record) for record in self])
 
 
 def _record(layer: str, entry: Entry) -> PlanRecord:
