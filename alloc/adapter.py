@@ -5,12 +5,13 @@ from __future__ import annotations
 import ctypes
 import re
 import threading
+import warnings
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_void_p
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from . import core, toolchain
+from . import core, nccl, toolchain
 from .errors import SetupError
 from .options import Options, resolve
 
@@ -25,6 +26,7 @@ _FEATURES = {
     "OOM_FLAG": r"setUseOnOOM\([^)]*bool",
     "REJECTION_OBSERVER": "attachOomRejectionObserver",
     "SEGMENT_SIZES": "getExpandableSegmentSizes",
+    "SETTINGS_HOOK": r"static std::function<void\(const std::string&\)>& getConfigParserHook",
     "SHARED_POOL_ALLOCATOR": r"createOrIncrefPool\([^)]*shared_ptr",
     "SKIP_ACTIONS": "skip_actions",
     "SNAPSHOT_TRACES": "include_traces",
@@ -32,8 +34,11 @@ _FEATURES = {
     "USER_METADATA": "setUserMetadata",
 }
 
+_Warn = ctypes.CFUNCTYPE(None, c_char_p)
+_warn = _Warn(lambda message: warnings.warn(message.decode(), RuntimeWarning, stacklevel=2))
+
 _SIGNATURES = {
-    "install": (c_char_p, POINTER(core.NativeOptions)),
+    "install": (c_char_p, POINTER(core.NativeOptions), _Warn),
     "configure": (c_bool, POINTER(core.NativeOptions)),
     "core": (c_void_p, c_int),
     "make_core": (c_void_p, c_int),
@@ -49,7 +54,7 @@ _overridable = False
 
 
 def feature_flags(include: Path) -> list[str]:
-    headers = ("c10/cuda/CUDACachingAllocator.h", "c10/cuda/CUDAAllocatorConfig.h")
+    headers = ("c10/cuda/CUDACachingAllocator.h", "c10/cuda/CUDAAllocatorConfig.h", "c10/core/AllocatorConfig.h")
     text = "".join((include / header).read_text() for header in headers)
     return [f"-DTORCH_HAS_{macro}" for macro, sign in _FEATURES.items() if re.search(sign, text)]
 
@@ -75,6 +80,7 @@ def install(**options: Any) -> None:
             adapter, current = _installed
             if _overridable and adapter.binpool_configure(core.NativeOptions.of(wanted)):
                 _installed, _overridable = (adapter, wanted), False
+                nccl.suit(wanted)
             else:
                 _require_same(current, wanted, options)
             return
@@ -82,9 +88,10 @@ def install(**options: Any) -> None:
         core.library()
         adapter = ctypes.CDLL(str(build()))
         core.declare(adapter, _SIGNATURES)
-        if refusal := adapter.binpool_install(core.NativeOptions.of(wanted)):
+        if refusal := adapter.binpool_install(core.NativeOptions.of(wanted), _warn):
             raise SetupError(f"{_TOO_LATE} (torch says: {refusal.decode()})")
         _installed = adapter, wanted
+        nccl.suit(wanted)
 
 
 def install_by_default(**options: Any) -> None:

@@ -6,7 +6,7 @@ import difflib
 import operator
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any
 
 from .sizes import format_size, parse_size
@@ -113,7 +113,7 @@ def resolve(keywords: Mapping[str, Any], environment: Mapping[str, str] = os.env
             values[name] = parse(environment[variable], variable)
     options = Options(**values)
     _check_together(options)
-    return _suit_nccl(options, environment)
+    return options
 
 
 def _refuse_misspelt(environment: Mapping[str, str]) -> None:
@@ -122,17 +122,6 @@ def _refuse_misspelt(environment: Mapping[str, str]) -> None:
     for name in (variable[8:] for variable in environment if variable.startswith("BINPOOL_")):
         if name not in known and (close := difflib.get_close_matches(name.upper(), known, 1, 0.8)):
             raise ValueError(f"BINPOOL_{name} is not an option. Did you mean BINPOOL_{close[0]}?")
-
-
-def _suit_nccl(options: Options, environment: Mapping[str, str]) -> Options:
-    """NCCL's hook registers every segment with the network, and would not hear of a page that moves."""
-    hooks = ("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK")
-    hook = next((h for h in hooks if environment.get(h, "").lower() in ("1", "y", "yes", "t", "true")), None)
-    if not hook or options.policy == "cub":
-        return options
-    if options.backing == "pages" or options.page_size:
-        raise ValueError(f'{hook} registers memory that must not move. Unset it, or use backing="malloc".')
-    return replace(options, backing="malloc")
 
 
 def _check_together(options: Options) -> None:

@@ -8,6 +8,7 @@ import os
 import runpy
 import shlex
 import shutil
+import struct
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -116,13 +117,13 @@ def build_library(
     for path in sorted({*sources, *headers, *also}):
         digest.update(path.read_bytes())
     library = cache_dir() / "lib" / f"torch-{torch.version}-{digest.hexdigest()[:16]}" / name
-    if library.exists():
+    if _is_whole(library):
         return library
     command = compiler()
     try:
         library.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{library}.lock"):
-            if not library.exists():
+            if not _is_whole(library):
                 _compile(command, sources, flags, link, library)
     except OSError as error:
         raise SetupError(
@@ -130,6 +131,19 @@ def build_library(
             "Set BINPOOL_CACHE_DIR to a folder you can write."
         ) from error
     return library
+
+
+def _is_whole(library: Path) -> bool:
+    """A full disk or a broken copy can leave part of a library, and loading that gives SIGBUS.
+
+    The linker writes the table of sections last, and the ELF header says where that ends.
+    """
+    try:
+        with library.open("rb") as file:
+            magic, table, entry_bytes, entries = struct.unpack("<4s36xQ10xHH", file.read(62))
+            return magic == b"\x7fELF" and os.fstat(file.fileno()).st_size >= table + entry_bytes * entries
+    except (OSError, struct.error):
+        return False
 
 
 def build_against_torch(name: str, sources: Sequence[Path], flags: Sequence[str] = ()) -> Path:

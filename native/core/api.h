@@ -154,6 +154,8 @@ class Core {
 
   // Returns the address, or 0 with `status` set. A size of 0 gives 0 and kOk.
   virtual Address allocate(size_t size, Stream stream, Status& status) noexcept = 0;
+  // The same, at `address`. Sets kInvalid unless that memory is idle, and the stream may use it.
+  virtual Address allocate_at(Address address, size_t size, Stream stream, Status& status) noexcept = 0;
   // Returns the size that was asked for, or 0 if it is not a live block of this allocator.
   virtual size_t free(Address address) noexcept = 0;
   // Returns false if `address` is not a live block of this allocator.
@@ -162,6 +164,11 @@ class Core {
   virtual void trim(Status& status) noexcept = 0;
   // Counts an out-of-memory error, tells the observer and explains it.
   virtual void give_up(size_t size, Stream stream, Shortage& shortage) noexcept = 0;
+
+  // `ask` is called under the lock, at the first request. It returns the name of a setting that forbids pages,
+  // or null.
+  virtual void ask_before_using_pages(const char* (*ask)()) noexcept = 0;
+  virtual bool uses_pages() noexcept = 0;
 
   // The lower of this and `Options::limit` caps what is held.
   virtual void set_limit(size_t bytes) noexcept = 0;

@@ -1,15 +1,16 @@
+// The arena's blocks: splitting, merging, filing, and the fast path.
 #include "arena.h"
-
-#include <tuple>
 
 namespace binpool {
 namespace {
 
 // How many blocks of a bin the fast path compares, by heap. Placing large blocks well saves gigabytes.
-constexpr size_t kProbes[] = {2, 16};
+constexpr size_t kProbes[] = {2, 16, 16};
 constexpr size_t kLowProbes = 64;
 
-bool is_idle(const Block* block) { return block && block->state == Block::kIdle; }
+bool is_idle_in(const Block* block, const Lane* lane) {
+  return block && block->state == Block::kIdle && block->lane == lane;
+}
 
 }  // namespace
 
@@ -33,40 +34,63 @@ void Arena::absorb_next(Block* block) {
   books_.blocks.drop(upper);
 }
 
+// Pages lie at multiples of their size.
+Stretch Arena::loose_part(const Block& first, const Block& last) const {
+  size_t page = page_sizes_[first.heap];
+  auto whole = [&](size_t unit) { return Stretch{round_up(first.address, unit), last.end() / unit * unit}; };
+  if (page == kGranularity) return whole(kGranularity);  // needs no division
+  return page ? whole(page) : first.before || last.after ? Stretch{} : Stretch{first.address, last.end()};
+}
+
 void Arena::file(Block* block) {
   const Block* after = block->after;
   bool frontier = after && after->state == Block::kVacant && !after->after;
-  block->lane->bins[block->heap].insert(block, frontier ? Bins::kFrontier : Bins::index(block->size));
+  Bins& bins = books_.lanes.bins_of(*block->lane, block->heap);
+  bins.insert(block, frontier ? Bins::kFrontier : Bins::index(block->size));
+  size_t loose = loose_part(*block, *block).size();
+  bins.loose_bytes += loose, loose_bytes_ += loose;
 }
 
-void Arena::make_idle(Block* block) {
+void Arena::unfile(Block* block) {
+  Bins& bins = *block->lane->bins[block->heap];
+  bins.remove(block);
+  size_t loose = loose_part(*block, *block).size();
+  bins.loose_bytes -= loose, loose_bytes_ -= loose;
+}
+
+Block* Arena::make_idle(Block* block) {
   uint64_t freed_at = block->freed_at;
   block->state = Block::kIdle;
-  if (Block* after = block->after; is_idle(after) && after->lane == block->lane) {
+  if (Block* after = block->after; is_idle_in(after, block->lane)) {
     freed_at = std::max<uint64_t>(freed_at, after->freed_at);
     unfile(after);
     absorb_next(block);
   }
-  if (Block* before = block->before; is_idle(before) && before->lane == block->lane) {
+  if (Block* before = block->before; is_idle_in(before, block->lane)) {
     freed_at = std::max<uint64_t>(freed_at, before->freed_at);
     unfile(before);
     absorb_next(block = before);
   }
   block->freed_at = freed_at;
   file(block);
+  return block;
+}
+
+Block* Arena::place(const Bins& bins, Heap heap, size_t size, size_t probes) const {
+  Block* block = bins.find(size, probes);
+  // A block that would fill under half of its best fit goes as low as it can instead. If it lives long, it
+  // then splits no stretch that a later, larger request needs whole.
+  bool loose_fit = block && heap != kSmallHeap && block->size > 2 * size;
+  return loose_fit ? bins.lowest_from(block, kLowProbes) : block;
 }
 
 __attribute__((flatten)) Block* Arena::take(Lane& lane, size_t request) {
   size_t size = round_up(request, kAlignment);
-  Heap heap = heap_for(size);
-  Block* block = lane.bins[heap].find(size, kProbes[heap]);
+  Heap heap = heap_of(size);
+  Block* block = lane.bins[heap] ? place(*lane.bins[heap], heap, size, kProbes[heap]) : nullptr;
   if (!block) return nullptr;
-  // A block that would fill under half of its best fit goes as low as it can instead. If it lives long, it
-  // then splits no stretch that a later, larger request needs whole.
-  if (heap == kLargeHeap && block->size > 2 * size) block = lane.bins[heap].lowest_from(block, kLowProbes);
-  Block* rest = block->size > size ? split(block, size) : nullptr;
-  lane.bins[heap].remove(block);
-  if (rest) file(rest);
+  unfile(block);
+  if (block->size > size) file(split(block, size));
   return block;
 }
 
@@ -75,104 +99,44 @@ __attribute__((flatten)) void Arena::put(Block* block) noexcept {
   make_idle(block);
 }
 
-bool Arena::others_have_idle(const Lane& lane, size_t request) const {
-  bool found = false;
-  books_.lanes.each(
-      [&](const Lane& each) { found |= &each != &lane && !each.bins[heap_for(request)].empty(); });
-  return found;
-}
-
-Block* Arena::gather(Lane& lane, Heap heap, size_t request) {
+Block* Arena::take_at(Lane& lane, size_t request, Address address) {
+  Block* first = nullptr;
+  each_chain([&](Block* block) {
+    for (; block && block->address <= address; block = block->after) {
+      if (address < block->end()) first = block;
+    }
+  });
   size_t size = round_up(request, kAlignment);
-  Block* first = lane.bins[heap].find(size, SIZE_MAX);
-  if (!first) {
-    Window window = best_window(lane, heap, size);
-    if (!window.first || window.vacant_bytes) return nullptr;
-    first = window.first;
+  for (const Block* block = first; block && block->state == Block::kIdle; block = block->after) {
+    if (block->lane != &lane && !books_.fence.cleared(*block)) break;
+    if (block->end() >= address + size) return hand_over(first, address, size, lane);
   }
-  // Only what is needed changes lane: the rest may be all that its own stream has.
-  Block* block = cut_out(first, first->address, first->address + size);
-  block->lane = &lane;
-  return block;
+  return nullptr;
 }
 
-Block* Arena::cut_out(Block* first, Address begin, Address end) {
+Block* Arena::cut_out(Block* first, Stretch stretch) {
   Block* block = first;
-  while (block->end() <= begin) block = block->after;
+  while (block->end() <= stretch.begin) block = block->after;
   unfile(block);
-  if (block->address < begin) {
+  if (block->address < stretch.begin) {
     Block* lower = block;
-    block = split(lower, begin - lower->address);
+    block = split(lower, stretch.begin - lower->address);
     file(lower);
   }
-  if (block->end() > end) file(split(block, end - begin));
-  while (block->end() < end) {
+  if (block->end() > stretch.end) file(split(block, stretch.size()));
+  while (block->end() < stretch.end) {
     Block* next = block->after;
     unfile(next);
-    if (next->end() > end) file(split(next, end - next->address));
+    if (next->end() > stretch.end) file(split(next, stretch.end - next->address));
     absorb_next(block);
   }
   return block;
 }
 
-Arena::Window Arena::best_window(const Lane& lane, Heap heap, size_t size) const {
-  auto is_own = [&](const Block* block) { return is_idle(block) && block->lane == &lane; };
-  auto usable = [&](const Block* block) {
-    return block && (block->state == Block::kVacant || is_own(block) ||
-                     (is_idle(block) && books_.fence.cleared(*block)));
-  };
-  auto vacancy = [](const Block* block) { return block->state == Block::kVacant ? block->size : 0; };
-
-  Window best;
-  std::tuple<size_t, size_t, Address> best_rank;
-  // Every run of usable blocks that matters holds a vacant or another lane's block. Its first such leads.
-  auto search_run = [&](Block* leader) {
-    Block* first = is_own(leader->before) ? leader->before : leader;
-    if (!usable(leader) || usable(first->before)) return;
-    const Block* last = first;
-    while (usable(last->after)) last = last->after;
-    Address run_end = last->end();
-    size_t run_bytes = run_end - first->address;
-    size_t vacant_before_last = 0;
-    for (last = first; first && first->address + size <= run_end; first = first->after) {
-      Address end = first->address + size;
-      for (; last->end() < end; last = last->after) vacant_before_last += vacancy(last);
-      size_t vacant = vacant_before_last + (vacancy(last) ? end - last->address : 0);
-      auto rank = std::make_tuple(vacant, run_bytes, first->address);
-      if (!best.first || rank < best_rank) best = {first, vacant}, best_rank = rank;
-      if (last == first) {
-        last = first->after;
-      } else {
-        vacant_before_last -= vacancy(first);
-      }
-    }
-  };
-  for (const auto& [address, block] : vacant_[heap]) search_run(block);
-  books_.lanes.each([&](const Lane& each) {
-    if (&each != &lane) each.bins[heap].each(search_run);
-  });
-  return best;
-}
-
-size_t Arena::longest_idle_run() const {
-  size_t longest = 0;
-  for (Heap heap : kHeaps) {
-    for (const IdleRun& run : idle_runs(heap)) longest = std::max(longest, run.end - run.begin);
-  }
-  return books_.options.cross_stream_reuse ? longest : 0;
-}
-
-std::vector<Arena::IdleRun> Arena::idle_runs(Heap heap) const {
-  std::vector<IdleRun> runs;
-  books_.lanes.each([&](const Lane& lane) {
-    lane.bins[heap].each([&](Block* first) {
-      if (is_idle(first->before)) return;
-      const Block* last = first;
-      while (is_idle(last->after)) last = last->after;
-      runs.push_back({first, first->address, last->end()});
-    });
-  });
-  return runs;
+Block* Arena::hand_over(Block* first, Address address, size_t size, Lane& lane) {
+  Block* block = cut_out(first, {address, address + size});
+  block->lane = &lane;
+  return block;
 }
 
 }  // namespace binpool

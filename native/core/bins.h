@@ -64,12 +64,33 @@ class Bins {
     return fitting;
   }
 
+  // Visits the frontier, and then the bins from the largest down, while `visit` returns true.
   template <class Visit>
-  void each(Visit visit) const {
-    for (unsigned bin = next_in_use(0); bin <= kFrontier; bin = next_in_use(bin + 1)) {
-      for (Block* block = heads_[bin]; block; block = block->next) visit(block);
+  void from_largest(Visit visit) const {
+    for (uint32_t words = summary_; words;) {
+      unsigned word = 31 - __builtin_clz(words);
+      words ^= 1u << word;
+      for (uint64_t bits = words_[word]; bits;) {
+        unsigned bit = 63 - __builtin_clzll(bits);
+        bits ^= uint64_t{1} << bit;
+        for (Block* block = heads_[word * 64 + bit]; block; block = block->next) {
+          if (!visit(block)) return;
+        }
+      }
     }
   }
+
+  template <class Visit>
+  void largest(size_t count, Visit visit) const {
+    from_largest([&](Block* block) { return visit(block), --count; });
+  }
+
+  template <class Visit>
+  void each(Visit visit) const {
+    largest(SIZE_MAX, visit);
+  }
+
+  size_t loose_bytes = 0;  // of these blocks, what could leave its address: see `Arena::loose_part`
 
  private:
   static bool tighter(const Block* a, const Block* b) {

@@ -10,21 +10,37 @@ namespace binpool {
 
 struct Lane;
 
-enum Heap : uint8_t { kSmallHeap, kLargeHeap };
-constexpr Heap kHeaps[] = {kSmallHeap, kLargeHeap};
-constexpr Heap heap_for(size_t size) { return size <= kSmallBytes ? kSmallHeap : kLargeHeap; }
-constexpr Heap other(Heap heap) { return heap == kSmallHeap ? kLargeHeap : kSmallHeap; }
+// Blocks of different heaps are never neighbours, so one that stays strands little of a larger one that goes.
+// The coarse heap has large pages, and takes what `Cycle` admits.
+enum Heap : uint8_t { kSmallHeap, kMediumHeap, kLargeHeap, kCoarseHeap };
+constexpr Heap kHeaps[] = {kSmallHeap, kMediumHeap, kLargeHeap, kCoarseHeap};
+constexpr size_t kHeapCount = std::size(kHeaps);
+
+constexpr size_t kGranularity = 2 << 20;  // the least that the driver takes from the card
+
+// Adjacent addresses.
+struct Stretch {
+  Address begin, end;
+
+  size_t size() const { return less(end, begin); }
+};
 
 // One cache line.
 struct alignas(64) Block {
-  enum State : uint8_t { kLive, kPending, kIdle, kVacant };  // vacant: addresses with no memory behind them
+  enum State : uint8_t {
+    kLive,
+    kPending,
+    kIdle,
+    kVacant,   // addresses with no memory behind them
+    kRetired,  // an old mapping of memory that has moved on. Queued work may still use it.
+  };
 
   Address address;
   size_t size;
   Block *before, *after;  // by address; null at the ends of a range or segment
   Lane* lane;             // the stream that may use it at once
   union {
-    struct {  // idle: its bin's list
+    struct {  // idle or vacant: its bin's list
       Block *next, *previous;
     };
     struct {  // live or pending
@@ -33,11 +49,12 @@ struct alignas(64) Block {
     };
   };
   uint64_t freed_at : 44;  // idle: the fence's epoch when it was last freed
-  uint64_t bin : 10;       // idle: where it is filed; else its row in the statistics
+  uint64_t bin : 10;       // idle or vacant: where it is filed; else its row in the statistics
   Heap heap : 2;
   State state : 8;
 
   Address end() const { return address + size; }
+  bool has_memory() const { return state <= kIdle; }
 };
 static_assert(sizeof(Block) == 64);
 

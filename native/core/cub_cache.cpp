@@ -24,21 +24,16 @@ class CubCache final : public Policy {
   // CUB takes the oldest block that it may. Unless that is plainly the lane's own, the fence must be asked.
   Block* take(Lane& lane, size_t request) override {
     const std::deque<Block*>& bin = cached_[row(request)];
-    return !bin.empty() && bin.front()->lane == &lane ? reuse(lane, request) : nullptr;
+    return !bin.empty() && bin.front()->lane == &lane ? take_cached(lane, request, 0) : nullptr;
+  }
+
+  Block* take_at(Lane& lane, size_t request, Address address) override {
+    return take_cached(lane, request, address);
   }
 
   Block* reuse(Lane& lane, size_t request) override {
-    std::deque<Block*>& bin = cached_[row(request)];
-    auto found = std::find_if(bin.begin(), bin.end(), [&](const Block* block) {
-      return block->lane == &lane || books_.fence.cleared(*block);
-    });
-    if (found == bin.end()) return nullptr;
-    Block* block = *found;
-    bin.erase(found);
-    cached_bytes_ -= block->size;
-    --block->lane->blocks;
-    block->lane = &lane;
-    return block;
+    if (!cached_[row(request)].empty()) books_.advance_fence(lane);
+    return take_cached(lane, request, 0);
   }
 
   void put(Block* block) noexcept override {
@@ -66,14 +61,15 @@ class CubCache final : public Policy {
     }
   }
 
-  bool others_have_idle(const Lane&, size_t request) const override { return !cached_[row(request)].empty(); }
-
   Block* grow(Lane& lane, size_t request, bool sparing) override {
     if (!sparing) return nullptr;  // CUB leaves no headroom, so there is no second chance
     size_t size = block_bytes(request);
-    Block* block = books_.take_segment(size, heap_for(size), lane);
+    Block* block = books_.take_segment(size, size <= kSmallBytes ? kSmallHeap : kLargeHeap, lane);
     return block ? all_[block->address] = block : nullptr;
   }
+
+  // CUB empties its cache before it refuses, whether or not that can help.
+  bool worth_waiting(size_t) const override { return books_.ledger.unused_bytes(); }
 
   Block* reclaim(Lane& lane, size_t request, const Drained& drained) override {
     trim(drained);
@@ -85,6 +81,8 @@ class CubCache final : public Policy {
     auto fitting = std::upper_bound(bin_bytes_.begin(), bin_bytes_.end(), room);
     return fitting == bin_bytes_.end() ? room : fitting == bin_bytes_.begin() ? 0 : fitting[-1];
   }
+
+  bool worth_trimming() const override { return cached_bytes_ || !doomed_.empty(); }
 
   void trim(const Drained& drained) override {
     release_all(doomed_, drained);
@@ -99,12 +97,28 @@ class CubCache final : public Policy {
   const char* backing() const override { return "malloc"; }
   Extent extent(const Block& block) const override { return {block.address, block.size, 0}; }
 
-  void each_chain(const std::function<void(const Block*)>& visit) const override {
+  void each_chain(const std::function<void(Block*)>& visit) const override {
     for (const auto& [address, block] : all_) visit(block);
   }
 
  private:
   size_t block_bytes(size_t request) const { return std::max(request, row_bytes(row(request))); }
+
+  // The oldest block that the lane may use; at `address`, unless that is 0.
+  Block* take_cached(Lane& lane, size_t request, Address address) {
+    std::deque<Block*>& bin = cached_[row(request)];
+    auto found = std::find_if(bin.begin(), bin.end(), [&](const Block* block) {
+      if (address && block->address != address) return false;
+      return block->lane == &lane || (books_.options.cross_stream_reuse && books_.fence.cleared(*block));
+    });
+    if (found == bin.end()) return nullptr;
+    Block* block = *found;
+    bin.erase(found);
+    cached_bytes_ -= block->size;
+    --block->lane->blocks;
+    block->lane = &lane;
+    return block;
+  }
 
   void release_all(std::deque<Block*>& blocks, const Drained&) {
     for (; !blocks.empty(); blocks.pop_front()) {

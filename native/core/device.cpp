@@ -13,7 +13,7 @@ void report(Status& status, Status::Code code, const char* message) {
 }  // namespace
 
 DeviceAllocator::DeviceAllocator(int device, const Options& options)
-    : books_(device, options), pending_(books_.ledger.stats.counts, books_.fence.has_events()) {}
+    : books_(device, options), pending_(books_.ledger.counts, books_.fence.has_events()) {}
 
 template <class Work>
 void DeviceAllocator::guarded(Status& status, Work work) noexcept {
@@ -38,24 +38,36 @@ Address DeviceAllocator::allocate(size_t size, Stream stream, Status& status) no
   if (size > kMaxRequest) report(status, Status::kOutOfMemory, "");
   if (size == 0 || size > kMaxRequest) return 0;
   guarded(status, [&] {
-    if (!policy_) open();
-    if (pending_.pollable()) poll_pending();
-    live_.reserve();
-    Lane& lane = books_.lanes.of(stream);
-    Block* block = policy_->take(lane, size);
-    bool hit = block;
-    if (!hit && !(block = miss(lane, size, stream))) return report(status, Status::kOutOfMemory, "");
-    block->state = Block::kLive;
-    block->requested = size;
-    block->waits = 0;
-    block->bin = policy_->row(block->size);
-    ++lane.blocks;
-    live_.insert(block);
-    books_.ledger.rows[block->bin].hits += hit;
-    books_.ledger.allocated(*block);
-    address = block->address;
+    Lane& lane = prepare(stream);
+    if (Block* block = policy_->take(lane, size)) {
+      address = enter(block, size);
+      ++books_.ledger.rows[block->bin].hits;
+    } else if ((block = miss(lane, size))) {
+      address = enter(block, size);
+    } else {
+      report(status, Status::kOutOfMemory, "");
+    }
   });
   return address;
+}
+
+inline Lane& DeviceAllocator::prepare(Stream stream) {
+  if (!policy_) open();
+  if (pending_.pollable()) poll_pending();
+  live_.reserve();
+  return books_.lanes.of(stream);
+}
+
+inline Address DeviceAllocator::enter(Block* block, size_t size) {
+  block->state = Block::kLive;
+  block->requested = size;
+  block->waits = 0;
+  block->bin = policy_->row(block->size);
+  ++block->lane->blocks;
+  live_.insert(block);
+  if (block->heap == kCoarseHeap) books_.cycle.placed(block->size);
+  books_.ledger.allocated(*block);
+  return block->address;
 }
 
 size_t DeviceAllocator::free(Address address) noexcept {
@@ -72,67 +84,100 @@ size_t DeviceAllocator::free(Address address) noexcept {
 inline void DeviceAllocator::release(Block* block) {
   books_.ledger.reusable(*block);
   --block->lane->blocks;
+  if (block->heap == kCoarseHeap) books_.cycle.released(block->size);
   policy_->put(block);
 }
 
 // The slow path.
 
-void DeviceAllocator::open() {
+__attribute__((noinline)) void DeviceAllocator::open() {
   Gpu::Scope scope(books_.gpu);
   total_ = books_.gpu.memory().total;
   const Options& options = books_.options;
-  if (options.policy == Options::kCub) {
-    policy_ = make_cub_cache(books_);
-  } else if (options.backing != Options::kMalloc && books_.gpu.has(cu::kAttributeVirtualMemory)) {
-    policy_ = make_paged_arena(books_);
-  } else if (options.backing != Options::kPages) {
-    policy_ = make_segment_arena(books_);
-  } else {
-    throw Failure(Status::kInvalid,
-                  "this device has no virtual memory management; use backing=\"malloc\" or \"auto\"");
+  if (options.policy == Options::kCub) return void(policy_ = make_cub_cache(books_));
+  if (options.backing == Options::kMalloc) return void(policy_ = make_segment_arena(books_));
+  const char* setting = against_pages_ ? against_pages_() : nullptr;
+  bool tried = !setting && books_.gpu.has(cu::kAttributeVirtualMemory);
+  std::string why = setting ? setting + std::string(" needs memory that does not move")
+                            : "there is no virtual memory management";
+  if (tried && (policy_ = make_paged_arena(books_, why))) return;
+  why = "on GPU " + std::to_string(books_.gpu.index()) + ", " + why;
+  if (options.backing == Options::kPages || (setting && options.page_size)) {
+    throw Failure(Status::kInvalid, why + ", so pages cannot be used; use backing=\"malloc\" or \"auto\"");
   }
+  if (tried) std::fprintf(stderr, "binpool: %s, so it uses backing=\"malloc\".\n", why.c_str());
+  policy_ = make_segment_arena(books_);
 }
 
-__attribute__((noinline)) Block* DeviceAllocator::miss(Lane& lane, size_t size, Stream stream) {
-  const int64_t& calls = books_.ledger.stats.counts.driver_calls;
+__attribute__((noinline)) Block* DeviceAllocator::miss(Lane& lane, size_t size) {
+  const int64_t& calls = books_.ledger.counts.driver_calls;
   int64_t calls_before = calls;
-  if (books_.fence.has_events() && policy_->others_have_idle(lane, size)) advance_fence(stream);
   Block* block = policy_->reuse(lane, size);
-  if (!block && size <= std::min(total_, books_.limit)) block = search(lane, size, stream);
+  if (!block && size <= std::min(total_, books_.limit)) block = search_twice(lane, size);
   BinStats& row = books_.ledger.rows[policy_->row(block ? block->size : std::max(size, kAlignment))];
   ++(block && calls == calls_before ? row.hits : row.misses);
   row.driver_calls += calls - calls_before;
   return block;
 }
 
-// Done even if memory that was cleared earlier would serve: then the next event is under way, or finished,
-// by the time that runs out.
-void DeviceAllocator::advance_fence(Stream stream) {
-  Gpu::Quiet quiet(books_.gpu);
-  if (!quiet) return;
+// Mapping takes some of the driver's memory too, so it can fail with pages in hand.
+Block* DeviceAllocator::search_twice(Lane& lane, size_t size) {
   Gpu::Scope scope(books_.gpu);
-  if (is_capturing(stream.handle)) return;
-  books_.fence.poll();
-  if (books_.fence.mark(1)) books_.fence.poll();
+  for (bool first = true;; first = false) {
+    try {
+      mapping_refused_ = false;
+      return search(lane, size);
+    } catch (const Failure& failure) {
+      if (failure.code != Status::kOutOfMemory) throw;
+    }
+    mapping_refused_ = true;
+    if (!first || is_capturing(lane.handle) || !give_back()) return nullptr;
+    ++books_.ledger.counts.reclaims;
+  }
 }
 
-// Everything that takes memory from the driver or waits, cheapest first.
-Block* DeviceAllocator::search(Lane& lane, size_t size, Stream stream) {
-  Gpu::Scope scope(books_.gpu);
-  Block* block = policy_->grow(lane, size, true);
-  if (block) return block;
+// Everything that calls the driver, cheapest first.
+Block* DeviceAllocator::search(Lane& lane, size_t size) {
+  Block* block = grow(lane, size);
+  if (!block && !is_capturing(lane.handle) && policy_->worth_waiting(size)) block = wait_and_search(lane, size);
+  return block ? block : policy_->borrow(lane, size);
+}
 
-  const Stats& stats = books_.ledger.stats;
-  if (stats.idle_bytes() + stats.pending_bytes() > 0 && !is_capturing(stream.handle)) {
-    if (Drained drained(books_, pending_.devices()); drained) {
-      ++books_.ledger.stats.counts.reclaims;
-      finish_pending(drained);
-      if ((block = policy_->reuse(lane, size)) || (block = policy_->reclaim(lane, size, drained)))
-        return block;
-    }
+Block* DeviceAllocator::grow(Lane& lane, size_t size) {
+  Block* block = policy_->grow(lane, size, true);
+  return block ? block : policy_->grow(lane, size, false);
+}
+
+// Another device may be waiting for this thread, so it is waited for only if our own is not enough.
+Block* DeviceAllocator::wait_and_search(Lane& lane, size_t size) {
+  auto after = [&](const Waited& waited) {
+    ++books_.ledger.counts.reclaims;
+    take_stock(waited, &lane);
+    Block* block = policy_->reuse(lane, size);
+    return block ? block : grow(lane, size);
+  };
+  std::set<int> others = pending_.devices();
+  others.erase(books_.gpu.index());
+  if (!others.empty() || !books_.peers.empty()) {
+    Waited own(books_, {});
+    if (Block* block = own ? after(own) : nullptr) return block;
   }
-  if ((block = policy_->grow(lane, size, false))) return block;
-  return policy_->borrow(lane, size);
+  Drained drained(books_, others);
+  if (!drained) return nullptr;
+  Block* block = after(drained);
+  return block ? block : policy_->reclaim(lane, size, drained);
+}
+
+Address DeviceAllocator::allocate_at(Address address, size_t size, Stream stream, Status& status) noexcept {
+  Address result = 0;
+  guarded(status, [&] {
+    Lane& lane = prepare(stream);
+    Block* block = size && size <= kMaxRequest ? policy_->take_at(lane, size, address) : nullptr;
+    if (!block) return report(status, Status::kInvalid, "that memory is not idle for this stream");
+    result = enter(block, size);
+    ++books_.ledger.rows[block->bin].hits;
+  });
+  return result;
 }
 
 // Blocks that other streams use.
@@ -153,10 +198,11 @@ bool DeviceAllocator::record_stream(Address address, Stream stream) noexcept {
 }
 
 __attribute__((noinline)) void DeviceAllocator::retire(Block* block) {
+  books_.ledger.count_pending(block->size, 1);
   pending_.start(*block);
-  if (exiting) return;
+  if (exiting || books_.gpu.capturing()) return;
   try {
-    poll_pending();
+    pending_.record();
   } catch (const Failure&) {
     // The block stays pending. The next request tries again, and can report the error.
   }
@@ -173,14 +219,18 @@ __attribute__((noinline)) void DeviceAllocator::poll_pending() {
   release_done();
 }
 
-void DeviceAllocator::finish_pending(const Drained&) {
-  pending_.finish_all(done_);
+void DeviceAllocator::take_stock(const Waited& waited, const Lane* lane) {
+  pending_.finish(waited.devices(), done_);
   release_done();
-  books_.fence.synchronized();  // no work can have been given these blocks since the device was drained
+  books_.fence.synchronized();  // no work can have been given these blocks since the wait
+  policy_->unite(lane);
 }
 
 void DeviceAllocator::release_done() {
-  for (Block* block : done_) release(block);
+  for (Block* block : done_) {
+    books_.ledger.count_pending(block->size, -1);
+    release(block);
+  }
   done_.clear();
 }
 
@@ -188,14 +238,21 @@ void DeviceAllocator::release_done() {
 
 void DeviceAllocator::trim(Status& status) noexcept {
   guarded(status, [&] {
-    bool all_live = books_.held() && int64_t(books_.held()) == books_.ledger.stats.all.live_bytes.now;
-    if (!policy_ || all_live) return;
+    if (!policy_) return;
     Gpu::Scope scope(books_.gpu);
-    if (Drained drained(books_, pending_.devices()); drained) {
-      finish_pending(drained);
-      policy_->trim(drained);
-    }
+    give_back();
   });
+}
+
+// Returns false if there was nothing to give, or a capture forbids it.
+bool DeviceAllocator::give_back() {
+  std::set<int> devices = pending_.devices();
+  if (devices.empty() && !policy_->worth_trimming()) return false;
+  Drained drained(books_, devices);
+  if (!drained) return false;
+  take_stock(drained, nullptr);
+  policy_->trim(drained);
+  return true;
 }
 
 void DeviceAllocator::close(Status& status) noexcept {
@@ -216,6 +273,12 @@ size_t DeviceAllocator::available(Status& status) noexcept {
     bytes = books_.gpu.capturing() ? books_.room(false) : policy_->available();
   });
   return bytes;
+}
+
+bool DeviceAllocator::uses_pages() noexcept {
+  if (forked) return false;
+  Guard guard(lock_);
+  return policy_ && policy_->page_size();
 }
 
 void DeviceAllocator::set_limit(size_t bytes) noexcept {

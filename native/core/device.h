@@ -17,10 +17,13 @@ class DeviceAllocator final : public Core {
 
   // device.cpp
   Address allocate(size_t size, Stream stream, Status& status) noexcept override;
+  Address allocate_at(Address address, size_t size, Stream stream, Status& status) noexcept override;
   size_t free(Address address) noexcept override;
   bool record_stream(Address address, Stream stream) noexcept override;
   void trim(Status& status) noexcept override;
   size_t available(Status& status) noexcept override;
+  void ask_before_using_pages(const char* (*ask)()) noexcept override { against_pages_ = ask; }
+  bool uses_pages() noexcept override;
   void set_limit(size_t bytes) noexcept override;
   size_t limit() noexcept override;
   void add_peer(int device, Status& status) noexcept override;
@@ -57,15 +60,20 @@ class DeviceAllocator final : public Core {
   template <class Work>
   void guarded(Status& status, Work work) noexcept;
 
-  Block* miss(Lane& lane, size_t size, Stream stream);
-  void advance_fence(Stream stream);
-  Block* search(Lane& lane, size_t size, Stream stream);
+  Lane& prepare(Stream stream);
+  Address enter(Block* block, size_t size);
+  Block* miss(Lane& lane, size_t size);
+  Block* search_twice(Lane& lane, size_t size);
+  Block* search(Lane& lane, size_t size);
+  Block* grow(Lane& lane, size_t size);
+  Block* wait_and_search(Lane& lane, size_t size);
+  bool give_back();
   void open();
   void release(Block* block);
   void retire(Block* block);
   void poll_pending();
   void release_done();
-  void finish_pending(const Drained&);
+  void take_stock(const Waited& waited, const Lane* lane);
   void each_span(const std::function<void(const Span&)>& visit) const;
 
   Lock lock_;
@@ -74,7 +82,9 @@ class DeviceAllocator final : public Core {
   Books books_;
   Pending pending_;
   std::vector<Block*> done_;
+  const char* (*against_pages_)() = nullptr;
   size_t total_ = 0;
+  bool mapping_refused_ = false;  // in the last search
   std::optional<Shortage> last_shortage_;
 };
 

@@ -15,7 +15,8 @@ class Fence {
   Fence(Gpu& gpu, Counts& counts, bool enabled) : gpu_(gpu), counts_(counts), enabled_(enabled) {}
 
   uint64_t epoch() const { return epoch_; }
-  bool cleared(const Block& block) const { return enabled_ && block.freed_at <= cleared_; }
+  uint64_t last_cleared() const { return cleared_; }
+  bool cleared(const Block& block) const { return block.freed_at <= cleared_; }
   bool has_events() const { return enabled_ && driver.cuCtxRecordEvent; }
 
   // These need a Gpu::Scope and a Gpu::Quiet.

@@ -22,10 +22,10 @@ void DeviceAllocator::each_span(const std::function<void(const Span&)>& visit) c
   bool paged = policy_->page_size();
   policy_->each_chain([&](const Block* block) {
     for (; block; block = block->after) {
-      if (block->state == Block::kVacant) continue;
+      if (!block->has_memory()) continue;
       bool idle = block->state == Block::kIdle;
       Span::State state = idle ? Span::kIdle : block->state == Block::kLive ? Span::kLive : Span::kPending;
-      bool starts_segment = !block->before || block->before->state == Block::kVacant;
+      bool starts_segment = !block->before || !block->before->has_memory();
       visit({state, block->address, block->size, idle ? 0 : block->requested, block->lane->handle,
              starts_segment, block->heap == kSmallHeap, paged});
     }
@@ -59,8 +59,7 @@ void DeviceAllocator::reset_totals() noexcept {
 std::pair<int64_t, int64_t> DeviceAllocator::restart_recent_peak() {
   if (forked) return {};
   Guard guard(lock_);
-  int64_t now = books_.ledger.stats.all.live_bytes.now;
-  return {std::exchange(books_.ledger.recent_peak, now), now};
+  return {books_.ledger.restart_recent_peak(), books_.ledger.live_bytes()};
 }
 
 std::string DeviceAllocator::describe(bool detailed) {
@@ -95,14 +94,14 @@ std::string DeviceAllocator::describe(bool detailed) {
   for (unsigned index = 0; index < Ledger::kRows; ++index) {
     const BinStats& row = books_.ledger.rows[index];
     auto [live, pending, idle] = bytes[index];
-    if (!row.hits && !row.misses && !row.live_bytes.peak && !pending && !idle) continue;
+    if (!row.hits && !row.misses && !row.live_bytes.peak() && !pending && !idle) continue;
     json += json.back() == '[' ? "{" : ",{";
     number("bin_bytes", policy_->row_bytes(index));
     number("live_bytes", live);
     number("idle_bytes", idle);
     number("pending_bytes", pending);
     number("held_bytes", live + pending + idle);
-    number("peak_live_bytes", row.live_bytes.peak);
+    number("peak_live_bytes", row.live_bytes.peak());
     number("hits", row.hits);
     number("misses", row.misses);
     number("driver_calls", row.driver_calls);

@@ -8,7 +8,12 @@ constexpr uint64_t kById = uint64_t{1} << 63, kInCapture = uint64_t{1} << 62;
 
 }  // namespace
 
-uint64_t Lanes::identify(void* handle) {
+Lanes::Lanes(Gpu& gpu) : gpu_(gpu) {
+  common.key = kById | kInCapture;
+  for (auto& bins : common.bins) bins = std::make_unique<Bins>();
+}
+
+__attribute__((noinline)) uint64_t Lanes::identify(void* handle) {
   if (is_default(handle)) return 0;
   uint64_t address = reinterpret_cast<uintptr_t>(handle);
   if (lanes_.count(address)) return address;  // a permanent stream, passed by someone who did not know
@@ -21,7 +26,7 @@ uint64_t Lanes::identify(void* handle) {
   return id | kById;
 }
 
-Lane& Lanes::find(uint64_t key, void* handle) {
+__attribute__((noinline)) Lane& Lanes::find(uint64_t key, void* handle) {
   auto found = lanes_.find(key);
   if (found == lanes_.end()) {
     if (lanes_.size() >= retire_at_) retire_unused();
@@ -30,11 +35,25 @@ Lane& Lanes::find(uint64_t key, void* handle) {
   return *(last_ = found->second.get());
 }
 
+__attribute__((noinline)) Bins& Lanes::make_bins(Lane& lane, Heap heap) {
+  owners_[heap].push_back(&lane);
+  return *(lane.bins[heap] = std::make_unique<Bins>());
+}
+
+void Lanes::drop_empty_bins(Heap heap) {
+  std::vector<Lane*>& owners = owners_[heap];
+  for (Lane* lane : owners) {
+    if (lane->bins[heap]->empty()) lane->bins[heap].reset();
+  }
+  auto dropped = [&](const Lane* lane) { return !lane->bins[heap]; };
+  owners.erase(std::remove_if(owners.begin(), owners.end(), dropped), owners.end());
+}
+
 void Lanes::retire_unused() {
-  last_ = nullptr;
+  last_ = &common;
   for (auto at = lanes_.begin(); at != lanes_.end();) {
     const Lane& lane = *at->second;
-    bool unused = !lane.blocks && lane.bins[kSmallHeap].empty() && lane.bins[kLargeHeap].empty();
+    bool unused = !lane.blocks && std::count(lane.bins, lane.bins + kHeapCount, nullptr) == kHeapCount;
     at = unused ? lanes_.erase(at) : std::next(at);
   }
   retire_at_ = 2 * lanes_.size() + 8;

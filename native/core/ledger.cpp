@@ -2,18 +2,23 @@
 
 namespace binpool {
 
-void Ledger::hold(Heap heap, size_t bytes) {
-  for (Gauges* gauges : {&stats.all, &part(heap)}) {
-    gauges->held_bytes.add(bytes);
-    gauges->held_pieces.add(1);
+void Ledger::count_pending(size_t size, int blocks) {
+  for (Tally* tally : {&all_, &part(size)}) {
+    tally->pending_bytes += blocks * int64_t(size);
+    tally->pending_blocks += blocks;
   }
 }
 
+void Ledger::hold(Heap heap, size_t bytes) {
+  for (Tally* tally : {&all_, &part(heap)}) tally->hold(bytes);
+}
+
 void Ledger::let_go(Heap heap, size_t bytes) {
-  for (Gauges* gauges : {&stats.all, &part(heap)}) {
-    gauges->held_bytes.remove(bytes);
-    gauges->held_pieces.remove(1);
-  }
+  for (Tally* tally : {&all_, &part(heap)}) tally->let_go(bytes);
+}
+
+void Ledger::transfer(Heap from, Heap to, size_t bytes) {
+  if (&part(from) != &part(to)) part(from).let_go(bytes), part(to).hold(bytes);
 }
 
 void Ledger::tell(Event::Kind kind, const Block& block, void* stream) const {
@@ -32,6 +37,7 @@ void Ledger::add_guest_segment(Span span, Address begin, Address end) {
   span.address = begin;
   span.size = end - begin;
   guest_segments_[begin] = span;
+  guest_held_ += span.size;
   hold(span.small ? kSmallHeap : kLargeHeap, span.size);
 }
 
@@ -41,6 +47,7 @@ void Ledger::remove_guest_segments(Address begin, Address end) {
     Span span = std::prev(at)->second;
     if (span.address + span.size <= begin) return;
     guest_segments_.erase(span.address);
+    guest_held_ -= span.size;
     let_go(span.small ? kSmallHeap : kLargeHeap, span.size);
     add_guest_segment(span, span.address, begin);
     add_guest_segment(span, end, span.address + span.size);
@@ -54,13 +61,17 @@ void Ledger::note_guest(const Event& event) {
   switch (event.kind) {
     case Event::kAlloc:
       guest_blocks_[event.address] = span;
+      guest_active_ += event.size;
       count_allocated(event.size, event.requested);
       break;
     case Event::kFree:
       guest_blocks_.erase(event.address);
       count_freed(event.size);
+      count_pending(event.size, 1);
       break;
     case Event::kReusable:
+      guest_active_ -= event.size;
+      count_pending(event.size, -1);
       count_reusable(event.size, event.requested);
       break;
     case Event::kMap:
@@ -82,8 +93,42 @@ void Ledger::visit_guests(Visitor& visitor) const {
   for (const auto& [address, span] : guest_blocks_) visitor.on(span);
 }
 
+__attribute__((noinline)) void Ledger::Tally::note_active() {
+  active_bytes_peak = std::max(active_bytes_peak, live_bytes.now() + pending_bytes);
+  active_blocks_peak = std::max(active_blocks_peak, live_blocks.now() + pending_blocks);
+}
+
+Gauges Ledger::Tally::gauges() const {
+  Gauges all;
+  all.live_bytes = {live_bytes.now(), live_bytes.peak(), added.bytes};
+  all.live_blocks = {live_blocks.now(), live_blocks.peak(), added.blocks};
+  all.requested_bytes = {requested_bytes.now(), requested_bytes.peak(), added.requested};
+  auto active = [](Gauge live, int64_t pending, int64_t peak) {
+    return Gauge{live.now + pending, std::max(live.peak, peak), live.added};
+  };
+  all.active_bytes = active(all.live_bytes, pending_bytes, active_bytes_peak);
+  all.active_blocks = active(all.live_blocks, pending_blocks, active_blocks_peak);
+  all.held_bytes = held_bytes;
+  all.held_pieces = held_pieces;
+  return all;
+}
+
+Stats Ledger::since_creation() const {
+  Tally all = all_;
+  all.added = {small_.added.bytes + large_.added.bytes, requests(),
+               small_.added.requested + large_.added.requested};
+  return {all.gauges(), small_.gauges(), large_.gauges(), counts};
+}
+
 Stats Ledger::totals() const {
-  Stats sum = stats;
+  Stats sum = since_creation();
+  for (Gauges Stats::* part : {&Stats::all, &Stats::small, &Stats::large}) {
+#define X(name)                                       \
+  (sum.*part).name.added -= (at_reset_.*part).name.added; \
+  (sum.*part).name.at_reset = (at_reset_.*part).name.now;
+    BINPOOL_GAUGES(X)
+#undef X
+  }
   for (const BinStats& row : rows) {
     sum.counts.hits += row.hits;
     sum.counts.misses += row.misses;
@@ -91,26 +136,21 @@ Stats Ledger::totals() const {
   return sum;
 }
 
-template <class Change>
-void Ledger::each_gauge(Change change) {
-  for (Gauges* gauges : {&stats.all, &stats.small, &stats.large}) {
-#define X(name) change(gauges->name);
-    BINPOOL_GAUGES(X)
-#undef X
-  }
-  for (BinStats& row : rows) change(row.live_bytes);
-}
-
 void Ledger::reset_peaks() {
-  each_gauge([](Gauge& gauge) { gauge.peak = gauge.now; });
+  for (Tally* tally : {&all_, &small_, &large_}) {
+    for (Level* level : {&tally->live_bytes, &tally->live_blocks, &tally->requested_bytes}) {
+      level->restart(Level::kUser);
+    }
+    for (Gauge* gauge : {&tally->held_bytes, &tally->held_pieces}) gauge->peak = gauge->now;
+    tally->active_bytes_peak = tally->active_blocks_peak = 0;
+    tally->note_active();
+  }
+  for (BinStats& row : rows) row.live_bytes.restart(Level::kUser);
 }
 
 void Ledger::reset_totals() {
-  each_gauge([](Gauge& gauge) {
-    gauge.added = 0;
-    gauge.at_reset = gauge.now;
-  });
-  stats.counts = {};
+  at_reset_ = since_creation();
+  counts = {};
   for (BinStats& row : rows) row.hits = row.misses = row.driver_calls = 0;
 }
 

@@ -2,27 +2,55 @@
 #pragma once
 
 #include <map>
+#include <utility>
 
 #include "lanes.h"
 
 namespace binpool {
 
+// An amount and its peak, kept as the distance between them so that a change is one subtraction. The user and
+// the allocator each restart the peak without disturbing the other.
+class Level {
+ public:
+  enum Reader { kUser, kOwn };
+
+  void add(int64_t amount) {
+    if (__builtin_expect((below_ -= amount) < 0, 0)) top_ -= std::exchange(below_, 0);
+  }
+  void remove(int64_t amount) { below_ += amount; }
+
+  int64_t now() const { return top_ - below_; }
+  int64_t peak(Reader reader = kUser) const { return std::max(top_, earlier_[reader]); }
+
+  // Returns the peak so far.
+  int64_t restart(Reader reader) {
+    int64_t result = peak(reader);
+    earlier_[!reader] = std::max(earlier_[!reader], top_);
+    earlier_[reader] = 0;
+    top_ -= std::exchange(below_, 0);
+    return result;
+  }
+
+ private:
+  int64_t below_ = 0, top_ = 0, earlier_[2] = {};
+};
+
 // One row of the statistics by bin.
-struct BinStats {
-  Gauge live_bytes;
+struct alignas(64) BinStats {
+  Level live_bytes;
   int64_t hits = 0, misses = 0, driver_calls = 0;
 };
 
 class Ledger {
  public:
   static constexpr unsigned kRows = 64;
+  static unsigned doubling(size_t size) { return 64 - __builtin_clzll(size - 1); }
 
   explicit Ledger(int device) : device_(device) {}
 
-  Stats stats;  // `hits` and `misses` are kept by row, and summed by `totals`
-  BinStats rows[kRows];
-  int64_t recent_peak = 0;  // of live bytes; restarted by `measure`, apart from the user's peak
   Observer* observer = nullptr;
+  Counts counts;  // `hits` and `misses` are kept by row, and summed by `totals`
+  BinStats rows[kRows];
 
   void allocated(const Block& block) {
     count_allocated(block.size, block.requested);
@@ -36,6 +64,9 @@ class Ledger {
     if (observer) tell(Event::kFree, block, block.lane->handle);
   }
 
+  // Between `freed` and `reusable`, with 1 and then -1, for a block that must wait.
+  void count_pending(size_t size, int blocks);
+
   void reusable(const Block& block) {
     count_reusable(block.size, block.requested);
     if (observer) tell(Event::kReusable, block, block.lane->handle);
@@ -43,54 +74,77 @@ class Ledger {
 
   void hold(Heap heap, size_t bytes);
   void let_go(Heap heap, size_t bytes);
+  void transfer(Heap from, Heap to, size_t bytes);
   void tell(Event::Kind kind, const Block& block, void* stream) const;
   void tell(Event::Kind kind, Address address, size_t size, void* stream, bool paged) const;
 
   void note_guest(const Event& event);
   void visit_guests(Visitor& visitor) const;
 
+  size_t held_bytes() const { return all_.held_bytes.now; }
+  size_t live_bytes() const { return all_.live_bytes.now(); }
+  size_t pending_bytes() const { return all_.pending_bytes; }
+  size_t guest_held_bytes() const { return guest_held_; }
+  size_t guest_idle_bytes() const { return less(guest_held_, guest_active_); }
+  // Idle or pending, and not a guest's.
+  size_t unused_bytes() const { return less(held_bytes(), live_bytes() + guest_idle_bytes()); }
+  int64_t requests() const { return small_.added.blocks + large_.added.blocks; }
+  // The peak of live bytes since the last call.
+  int64_t restart_recent_peak() { return all_.live_bytes.restart(Level::kOwn); }
+
   Stats totals() const;
   void reset_peaks();
   void reset_totals();
 
  private:
-  Gauges& part(Heap heap) { return heap == kSmallHeap ? stats.small : stats.large; }
+  struct Tally {
+    Level live_bytes, live_blocks, requested_bytes;
+    struct {
+      int64_t bytes, blocks, requested;
+    } added = {};  // ever; kept for the small and the large, and summed for all
+    int64_t pending_bytes = 0, pending_blocks = 0;
+    int64_t active_bytes_peak = 0, active_blocks_peak = 0;  // while anything was pending
+    Gauge held_bytes, held_pieces;
+
+    void hold(size_t bytes) { held_bytes.add(bytes), held_pieces.add(1); }
+    void let_go(size_t bytes) { held_bytes.remove(bytes), held_pieces.remove(1); }
+    void note_active();
+    Gauges gauges() const;
+  };
+
+  Tally& part(Heap heap) { return heap == kSmallHeap ? small_ : large_; }
+  Tally& part(size_t size) { return size <= kSmallBytes ? small_ : large_; }
 
   void count_allocated(size_t size, size_t requested) {
-    auto count = [&](Gauges& gauges) {
-      gauges.live_bytes.add(size);
-      gauges.live_blocks.add(1);
-      gauges.requested_bytes.add(requested);
-      gauges.active_bytes.add(size);
-      gauges.active_blocks.add(1);
-    };
-    count(stats.all);
-    count(part(heap_for(size)));
-    recent_peak = std::max(recent_peak, stats.all.live_bytes.now);
+    Tally& own = part(size);
+    for (Tally* tally : {&all_, &own}) {
+      tally->live_bytes.add(size);
+      tally->live_blocks.add(1);
+      tally->requested_bytes.add(requested);
+    }
+    own.added.bytes += size, own.added.blocks += 1, own.added.requested += requested;
+    if (all_.pending_blocks) all_.note_active(), own.note_active();
   }
 
   void count_freed(size_t size) {
-    for (Gauges* gauges : {&stats.all, &part(heap_for(size))}) {
-      gauges->live_bytes.remove(size);
-      gauges->live_blocks.remove(1);
+    for (Tally* tally : {&all_, &part(size)}) {
+      tally->live_bytes.remove(size);
+      tally->live_blocks.remove(1);
     }
   }
 
   void count_reusable(size_t size, size_t requested) {
-    for (Gauges* gauges : {&stats.all, &part(heap_for(size))}) {
-      gauges->requested_bytes.remove(requested);
-      gauges->active_bytes.remove(size);
-      gauges->active_blocks.remove(1);
-    }
+    for (Tally* tally : {&all_, &part(size)}) tally->requested_bytes.remove(requested);
   }
 
+  Stats since_creation() const;
   void add_guest_segment(Span span, Address begin, Address end);
   void remove_guest_segments(Address begin, Address end);
 
-  template <class Change>
-  void each_gauge(Change change);
-
+  Tally all_, small_, large_;
+  Stats at_reset_;  // of the totals
   int device_;
+  size_t guest_held_ = 0, guest_active_ = 0;
   std::map<Address, Span> guest_blocks_, guest_segments_;
 };
 

@@ -37,9 +37,13 @@ void Pending::start(Block& block) {
   }
 }
 
+void Pending::record() {
+  each_quiet(unrecorded_, [&](const Source& source, auto& waits) { record(source, waits); });
+}
+
 void Pending::poll(std::vector<Block*>& done) {
   each_quiet(queues_, [&](const Source& source, auto& waits) { query(source, waits, done); });
-  each_quiet(unrecorded_, [&](const Source& source, auto& waits) { record(source, waits); });
+  record();
 }
 
 void Pending::record(const Source& source, std::deque<Wait>& waits) {
@@ -62,23 +66,28 @@ void Pending::query(const Source& source, std::deque<Wait>& waits, std::vector<B
   }
 }
 
-std::vector<int> Pending::devices() const {
-  std::vector<int> devices;
+std::set<int> Pending::devices() const {
+  std::set<int> devices;
   for (const Waiting* waiting : {&unrecorded_, &queues_, &until_synchronized_}) {
-    for (const auto& [source, waits] : *waiting) devices.push_back(source.device);
+    for (const auto& [source, waits] : *waiting) devices.insert(source.device);
   }
   return devices;
 }
 
-void Pending::finish_all(std::vector<Block*>& done) {
+void Pending::finish(const std::set<int>& devices, std::vector<Block*>& done) {
   for (Waiting* waiting : {&unrecorded_, &queues_, &until_synchronized_}) {
-    for (const auto& [source, waits] : *waiting) {
-      for (auto [block, event] : waits) {
-        if (event) Gpu::at(source.device).recycle(event);
+    for (auto at = waiting->begin(); at != waiting->end();) {
+      int device = at->first.device;
+      if (!devices.count(device)) {
+        ++at;
+        continue;
+      }
+      for (auto [block, event] : at->second) {
+        if (event) Gpu::at(device).recycle(event);
         if (--block->waits == 0) done.push_back(block);
       }
+      at = waiting->erase(at);
     }
-    waiting->clear();
   }
 }
 

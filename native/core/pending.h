@@ -3,6 +3,7 @@
 
 #include <deque>
 #include <map>
+#include <set>
 #include <unordered_map>
 #include <vector>
 
@@ -15,16 +16,17 @@ class Pending {
   Pending(Counts& counts, bool context_events) : counts_(counts), context_events_(context_events) {}
 
   void add_use(Block& block, Stream stream);
-  // The block was freed. Its events are recorded by the next `poll`.
+  // The block was freed. Its events are recorded by the next `record` or `poll`.
   void start(Block& block);
+  void record();
 
   bool pollable() const { return !unrecorded_.empty() || !queues_.empty(); }
   // Records and queries what it may, and adds the blocks that are done to `done`, even if it then throws.
   void poll(std::vector<Block*>& done);
 
-  std::vector<int> devices() const;
-  // All of `devices()` have been synchronised.
-  void finish_all(std::vector<Block*>& done);
+  std::set<int> devices() const;
+  // These have been synchronised.
+  void finish(const std::set<int>& devices, std::vector<Block*>& done);
 
  private:
   // A stream to wait for, or a whole device for a stream that may be gone by then.

@@ -8,6 +8,16 @@ size_t Books::room(bool sparing, size_t returned) const {
   return std::min(less(free + returned, headroom), less(limit, held() - returned));
 }
 
+void Books::advance_fence(const Lane& lane) {
+  if (!fence.has_events()) return;
+  Gpu::Quiet quiet(gpu);
+  if (!quiet) return;
+  Gpu::Scope scope(gpu);
+  if (is_capturing(lane.handle)) return;
+  fence.poll();
+  if (fence.mark(1)) fence.poll();
+}
+
 Block* Books::take_segment(size_t size, Heap heap, Lane& lane) {
   if (size > under_limit()) return nullptr;
   Address address;
@@ -30,21 +40,22 @@ void Books::release_segment(Address address, size_t size, Heap heap, void* strea
   ledger.let_go(heap, size);
 }
 
-Drained::Drained(Books& books, const std::vector<int>& also) {
-  std::set<int> devices = books.peers;
-  devices.insert(books.gpu.index());
-  devices.insert(also.begin(), also.end());
-  for (int device : devices) {
+Waited::Waited(Books& books, std::set<int> others) : devices_(std::move(others)) {
+  devices_.insert(books.gpu.index());
+  for (int device : devices_) {
     if (!quiet_.emplace_back(Gpu::at(device))) return;
   }
-  for (int device : devices) {
+  for (int device : devices_) {
     Gpu::Scope scope(Gpu::at(device));
     check(driver.cuCtxSynchronize(), "cuCtxSynchronize");
   }
-  ++books.ledger.stats.counts.synchronizations;
+  ++books.ledger.counts.synchronizations;
   books.fence.synchronized();
-  drained_ = true;
+  waited_ = true;
 }
+
+Drained::Drained(Books& books, std::set<int> also)
+    : Waited(books, (also.insert(books.peers.begin(), books.peers.end()), std::move(also))) {}
 
 int Policy::export_page(Address) { throw Failure(Status::kInvalid, "this memory is not made of pages"); }
 

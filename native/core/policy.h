@@ -6,12 +6,12 @@
 #include <functional>
 #include <memory>
 #include <set>
+#include <string>
 
+#include "cycle.h"
 #include "fence.h"
 
 namespace binpool {
-
-constexpr size_t kGranularity = 2 << 20;  // what cuMemAlloc really takes from the card
 
 struct Books {
   Books(int device, const Options& options)
@@ -19,7 +19,7 @@ struct Books {
         gpu(Gpu::at(device)),
         ledger(device),
         lanes(gpu),
-        fence(gpu, ledger.stats.counts, options.cross_stream_reuse),
+        fence(gpu, ledger.counts, options.cross_stream_reuse),
         limit(options.limit) {}
 
   const Options options;
@@ -28,17 +28,22 @@ struct Books {
   BlockPool blocks;
   Lanes lanes;
   Fence fence;
+  Cycle cycle;
   std::set<int> peers;
   size_t limit;
 
-  size_t held() const { return ledger.stats.all.held_bytes.now; }
+  size_t held() const { return ledger.held_bytes(); }
   size_t under_limit() const { return less(limit, held()); }
-  void count_call() { ++ledger.stats.counts.driver_calls; }
+  void count_call() { ++ledger.counts.driver_calls; }
 
   // The bytes that may still be taken from the driver, once `returned` have gone back to it. `sparing` leaves
   // a little for those who allocate outside torch (cuBLAS, NCCL, kernel loading): we never flush the cache,
   // so we would otherwise keep the card full for good.
   size_t room(bool sparing, size_t returned = 0) const;
+
+  // Takes in the fence's finished event and records the next, if that is allowed now. Never waits. `lane` is
+  // the one whose request is being served.
+  void advance_fence(const Lane& lane);
 
   // A cuMemAlloc segment as one idle block of `lane` that is filed nowhere, or null if it does not fit.
   Block* take_segment(size_t size, Heap heap, Lane& lane);
@@ -46,20 +51,28 @@ struct Books {
   void release_segment(Address address, size_t size, Heap heap, void* stream);
 };
 
-// True if the device, its peers and `also` had no capture open and have finished all their work. No capture
-// begins on them while it lasts. Memory may be unmapped or freed only under one.
-class Drained {
+// True if the device and `others` had no capture open and have finished all their work. No capture begins on
+// them while it lasts.
+class Waited {
  public:
-  explicit Drained(Books& books, const std::vector<int>& also = {});
-  explicit operator bool() const { return drained_; }
+  Waited(Books& books, std::set<int> others);
+  explicit operator bool() const { return waited_; }
+  const std::set<int>& devices() const { return devices_; }
 
  private:
+  std::set<int> devices_;
   std::deque<Gpu::Quiet> quiet_;
-  bool drained_ = false;
+  bool waited_ = false;
+};
+
+// A wait that covers every peer too. Memory may be freed or released only under one.
+class Drained : public Waited {
+ public:
+  explicit Drained(Books& books, std::set<int> also = {});
 };
 
 // Each method that finds a block returns it filed nowhere, with its address, size, heap and lane set, or
-// null. All but `take`, `put`, `reuse` and `borrow` are called inside a Gpu::Scope.
+// null. All but `take`, `put`, `take_at`, `reuse` and `borrow` are called inside a Gpu::Scope.
 class Policy {
  public:
   virtual ~Policy() = default;
@@ -67,15 +80,18 @@ class Policy {
   // The fast path: one of the lane's own idle blocks, and back.
   virtual Block* take(Lane& lane, size_t request) = 0;
   virtual void put(Block* block) noexcept = 0;
+  virtual Block* take_at(Lane& lane, size_t request, Address address) = 0;
 
-  // The slow path, in the order it is tried.
+  // The slow path, in the order it is tried. The first two do not wait.
   virtual Block* reuse(Lane& lane, size_t request) = 0;  // any idle memory that the fence allows
-  virtual bool others_have_idle(const Lane& lane, size_t request) const = 0;
   virtual Block* grow(Lane& lane, size_t request, bool sparing) = 0;
+  virtual bool worth_waiting(size_t request) const = 0;
+  virtual void unite(const Lane*) {}  // after a wait: puts all idle memory in reach of the lane, if one is given
   virtual Block* reclaim(Lane& lane, size_t request, const Drained&) = 0;  // at the cost of idle memory
-  virtual Block* borrow(Lane&, size_t) { return nullptr; }                 // from the wrong heap
+  virtual Block* borrow(Lane&, size_t) { return nullptr; }                 // from any heap
 
   virtual size_t available() const = 0;  // the size of a request that the steps above would meet
+  virtual bool worth_trimming() const = 0;
   virtual void trim(const Drained&) = 0;
   virtual void add_peer(int) {}
 
@@ -87,12 +103,15 @@ class Policy {
   virtual int export_page(Address page);
 
   // The first block of every address range or segment.
-  virtual void each_chain(const std::function<void(const Block*)>& visit) const = 0;
+  virtual void each_chain(const std::function<void(Block*)>& visit) const = 0;
   // The bytes held that are in no block.
   virtual size_t spare_bytes() const { return 0; }
+  // The first broken invariant of the policy's own, or nothing. For tests.
+  virtual std::string verify() const { return {}; }
 };
 
-std::unique_ptr<Policy> make_paged_arena(Books& books);
+// Null if the device's pages do not work, and then `why` says what failed.
+std::unique_ptr<Policy> make_paged_arena(Books& books, std::string& why);
 std::unique_ptr<Policy> make_segment_arena(Books& books);
 std::unique_ptr<Policy> make_cub_cache(Books& books);
 

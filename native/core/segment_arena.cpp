@@ -11,10 +11,10 @@ constexpr size_t kSharedSegment = 16 << 20;  // for large blocks of up to half t
 
 class SegmentArena final : public Arena {
  public:
-  using Arena::Arena;
+  explicit SegmentArena(Books& books) : Arena(books, kSmallBytes, {}) {}
 
   Block* grow(Lane& lane, size_t request, bool sparing) override {
-    Heap heap = heap_for(request);
+    Heap heap = heap_of(request);
     size_t size = round_up(request, kGranularity);
     if (sparing && heap == kLargeHeap && size <= kSharedSegment / 2) size = kSharedSegment;
     if (sparing && size > books_.room(true)) return nullptr;
@@ -22,25 +22,25 @@ class SegmentArena final : public Arena {
     if (!block) return nullptr;
     segments_[block->address] = {block, size};
     file(block);
-    return reuse(lane, request);
+    return hand_over(block, block->address, round_up(request, kAlignment), lane);
   }
 
   Block* reclaim(Lane& lane, size_t request, const Drained&) override {
     size_t size = round_up(request, kGranularity);
-    if (size > room_without_idle()) return nullptr;  // a hopeless request leaves the cache as it is
-    for (const IdleRun& run : idle_segments()) {
-      release(run);
+    if (size > books_.room(false, loose_bytes())) return nullptr;
+    for (const Loose& segment : all_loose()) {  // the largest first, for the fewest driver calls
+      release(segment.block);
       if (size <= books_.room(true)) break;
     }
     return grow(lane, request, false);
   }
 
   size_t available() const override {
-    return std::max(room_without_idle() / kGranularity * kGranularity, longest_idle_run());
+    return std::max(books_.room(false, loose_bytes()) / kGranularity * kGranularity, largest_idle());
   }
 
   void trim(const Drained&) override {
-    for (const IdleRun& run : idle_segments()) release(run);
+    for (const Loose& segment : all_loose()) release(segment.block);
   }
 
   const char* backing() const override { return "malloc"; }
@@ -50,7 +50,7 @@ class SegmentArena final : public Arena {
     return {segment->first, segment->second.size, 0};
   }
 
-  void each_chain(const std::function<void(const Block*)>& visit) const override {
+  void each_chain(const std::function<void(Block*)>& visit) const override {
     for (const auto& [address, segment] : segments_) visit(segment.first);
   }
 
@@ -60,28 +60,11 @@ class SegmentArena final : public Arena {
     size_t size;
   };
 
-  // Largest first, for the fewest driver calls.
-  std::vector<IdleRun> idle_segments() const {
-    std::vector<IdleRun> idle;
-    for (Heap heap : kHeaps) {
-      for (const IdleRun& run : idle_runs(heap)) {
-        if (!run.first->before && segments_.at(run.begin).size == run.end - run.begin) idle.push_back(run);
-      }
-    }
-    std::sort(idle.begin(), idle.end(), longer);
-    return idle;
-  }
-
-  size_t room_without_idle() const {
-    size_t returned = 0;
-    for (const IdleRun& run : idle_segments()) returned += run.end - run.begin;
-    return books_.room(false, returned);
-  }
-
-  void release(const IdleRun& run) {
-    books_.release_segment(run.begin, run.end - run.begin, run.first->heap, run.first->lane->handle);
-    books_.blocks.drop(cut_out(run.first, run.begin, run.end));
-    segments_.erase(run.begin);
+  void release(Block* block) {
+    books_.release_segment(block->address, block->size, block->heap, block->lane->handle);
+    unfile(block);
+    segments_.erase(block->address);
+    books_.blocks.drop(block);
   }
 
   std::map<Address, Segment> segments_;

@@ -12,36 +12,56 @@ struct Diagnosis {
   std::string advice;
 };
 
-Diagnosis diagnose(const Shortage& s, bool capturing, bool paged) {
+// What else decides the advice.
+struct Setting {
+  size_t in_pools;   // of the idle bytes
+  size_t page_size;  // 0 for segments
+  bool capturing, mapping_refused;
+};
+
+// Names what would have to change for the job to go on, which is not always what stands in this request's way.
+Diagnosis diagnose(const Shortage& s, const Setting& setting) {
   if (s.request > s.total) return {"request", "the request alone is larger than the card. Check its shape."};
-  size_t wanted = s.live + s.request;
-  if (wanted > s.limit && wanted + s.foreign <= s.total) {
-    return {"limit", "live tensors and the request pass the limit of " + format_size(s.limit) +
-                         ". Raise limit= or the memory fraction."};
+  size_t wanted = s.live + s.request, card = less(s.total, s.foreign), capacity = std::min(card, s.limit);
+  size_t free = std::min(s.free, less(s.limit, s.live + s.idle + s.pending));
+  // No allocator wastes nothing, so the last few percent cannot be had by wasting less.
+  bool full = wanted > capacity - capacity / 32;
+  if (setting.mapping_refused && !full) {
+    return {"driver", "the driver has memory free, but refused to map it. Check the "
+                      "address-space limit (ulimit -v), or try backing=malloc."};
   }
-  if (wanted + s.foreign > s.total) {
-    // Every process has a context, so a little foreign memory is no finding.
-    if (wanted <= s.total && s.foreign > s.total / 8) {
-      return {"foreign",
-              "foreign memory: other processes, and libraries that allocate outside this allocator. "
-              "nvidia-smi lists the processes."};
-    }
-    return {"live", "live tensors and the request do not fit. Use a smaller batch, or keep fewer tensors."};
+  if (wanted <= capacity && setting.in_pools >= std::max(s.idle / 2, capacity / 128)) {
+    return {"pool", format_size(setting.in_pools) +
+                        " of the idle memory lies in private pools (a MemPool or a CUDA graph), which serve "
+                        "only their own requests. Delete those that are no longer needed."};
   }
-  if (capturing) {
+  if (wanted <= capacity && setting.capturing && s.idle + s.pending >= capacity / 128) {
     return {s.pending > s.idle ? "pending" : "idle",
             "idle and pending memory cannot be reclaimed while a CUDA graph is being captured. "
             "Call empty_cache() before the capture."};
   }
-  if (s.pending > s.idle) return {"pending", "pending memory, which other streams still use."};
-  if (s.idle < s.total / 256) {
-    return {"live",
-            "live tensors leave less than the request, once it is rounded to what the driver hands out."};
+  if (full && s.limit < card && wanted <= card) {
+    return {"limit", "live tensors and the request pass the limit of " + format_size(s.limit) +
+                         ". Raise limit= or the memory fraction."};
   }
-  return {"idle", paged ? "idle memory that shares its pages with live blocks, or lies in private pools. "
-                          "A smaller page_size= wastes less."
-                        : "idle memory that shares its segments with live blocks, or lies in private pools. "
-                          "The arena on pages can move idle memory."};
+  // Every process has a context, so a little foreign memory is no finding.
+  if (full && wanted <= s.total && s.foreign > s.total / 8) {
+    return {"foreign",
+            "foreign memory: other processes, and libraries that allocate outside this allocator. "
+            "nvidia-smi lists the processes."};
+  }
+  if (full || s.idle + s.pending < s.request - std::min(s.request, free)) {
+    return {"live", "live tensors and the request do not fit. Use a smaller batch, or keep fewer tensors."};
+  }
+  if (s.pending > s.idle) return {"pending", "pending memory, which other streams still use."};
+  if (!setting.page_size) {
+    return {"idle", "idle memory that shares its segments with live blocks. The arena on pages can move it."};
+  }
+  return {"idle", std::string("idle memory that shares its pages with live blocks. ") +
+                      (setting.page_size > kGranularity
+                           ? "page_size=2MiB wastes less."
+                           : "Many small tensors outlived their neighbours: gather those that you keep into "
+                             "one, or move them to the host.")};
 }
 
 }  // namespace
@@ -51,9 +71,9 @@ void DeviceAllocator::give_up(size_t size, Stream stream, Shortage& s) noexcept 
   Ledger& ledger = books_.ledger;
   s = {};
   s.request = size;
-  s.live = ledger.stats.all.live_bytes.now;
-  s.idle = ledger.stats.idle_bytes();
-  s.pending = ledger.stats.pending_bytes();
+  s.live = ledger.live_bytes();
+  s.pending = ledger.pending_bytes();
+  s.idle = less(ledger.held_bytes(), s.live + s.pending);
   s.limit = books_.limit;
   s.total = total_;
   try {
@@ -75,7 +95,10 @@ void DeviceAllocator::give_up(size_t size, Stream stream, Shortage& s) noexcept 
       std::partial_sort_copy(spans.begin(), spans.end(), s.largest, s.largest + s.kLargest, larger) -
       s.largest;
 
-  Diagnosis diagnosis = diagnose(s, books_.gpu.capturing(), policy_ && policy_->page_size());
+  size_t page_size = books_.cycle.in_use() ? Cycle::kPage : policy_ ? policy_->page_size() : 0;
+  bool mapping_refused = std::exchange(mapping_refused_, false);
+  Diagnosis diagnosis =
+      diagnose(s, {ledger.guest_idle_bytes(), page_size, books_.gpu.capturing(), mapping_refused});
   s.cause = diagnosis.cause;
   std::string text = "CUDA out of memory. Tried to allocate " + format_size(size) + " on GPU " +
                      std::to_string(books_.gpu.index()) + ", which has " + format_size(s.total) + ": " +
@@ -87,7 +110,7 @@ void DeviceAllocator::give_up(size_t size, Stream stream, Shortage& s) noexcept 
   }
   std::snprintf(s.message, sizeof s.message, "%s%s", text.c_str(), s.largest_count ? "." : "");
 
-  ++ledger.stats.counts.ooms;
+  ++ledger.counts.ooms;
   last_shortage_ = s;
   ledger.tell(Event::kOutOfMemory, s.free, size, stream.handle, false);
 }

@@ -1,6 +1,7 @@
 // Recounts a device's blocks and compares the result with its tables and counters. For tests.
 #include <unordered_set>
 
+#include "arena.h"
 #include "device.h"
 
 namespace binpool {
@@ -13,7 +14,7 @@ std::string DeviceAllocator::verify() {
   std::string broken;
   if (!policy_) return broken;
   bool arena = books_.options.policy == Options::kArena;
-  int64_t bytes[4] = {}, count[4] = {};  // by Block::State
+  int64_t bytes[5] = {}, count[5] = {};  // by Block::State
   std::unordered_map<const Lane*, size_t> lane_blocks;
   std::unordered_set<const Block*> idle;
   Address last_end = 0;
@@ -31,7 +32,7 @@ std::string DeviceAllocator::verify() {
       REQUIRE(block->state != Block::kPending || block->waits > 0);
       if (arena && block->state == Block::kIdle) {
         idle.insert(block);
-      } else if (block->state != Block::kVacant) {
+      } else if (block->has_memory()) {
         ++lane_blocks[block->lane];
       }
       const Block* after = block->after;
@@ -46,13 +47,17 @@ std::string DeviceAllocator::verify() {
     REQUIRE(lane.blocks == lane_blocks[&lane]);
     lane_blocks.erase(&lane);
     for (Heap heap : kHeaps) {
-      lane.bins[heap].each([&](const Block* block) {
+      if (!lane.bins[heap]) continue;
+      lane.bins[heap]->each([&](const Block* block) {
         REQUIRE(idle.erase(block) && block->lane == &lane && block->heap == heap);
-        REQUIRE(block->bin == Bins::kFrontier || block->bin == Bins::index(block->size));
+        bool frontier = block->after && block->after->state == Block::kVacant && !block->after->after;
+        REQUIRE(block->bin == (frontier ? Bins::kFrontier : Bins::index(block->size)));
+        REQUIRE(&lane != &books_.lanes.common || books_.fence.cleared(*block));
       });
     }
   });
   REQUIRE(idle.empty() && lane_blocks.empty());
+  if (broken.empty()) broken = policy_->verify();
 
   struct Guests final : Visitor {
     void on(const Span&) override { any = true; }
@@ -62,7 +67,7 @@ std::string DeviceAllocator::verify() {
   REQUIRE(int64_t(live_.size()) == count[Block::kLive]);
   if (guests.any) return broken;  // the counters cover them too
 
-  const Stats& stats = books_.ledger.stats;
+  Stats stats = books_.ledger.totals();
   REQUIRE(stats.all.live_bytes.now == bytes[Block::kLive] &&
           stats.all.live_blocks.now == count[Block::kLive]);
   REQUIRE(stats.pending_bytes() == bytes[Block::kPending]);
@@ -70,6 +75,33 @@ std::string DeviceAllocator::verify() {
 #define X(name) REQUIRE(stats.all.name.now == stats.small.name.now + stats.large.name.now);
   BINPOOL_GAUGES(X)
 #undef X
+  return broken;
+}
+
+std::string Arena::verify() const {
+  std::string broken;
+  size_t loose_in_all = 0, vacancies = 0;
+  books_.lanes.each([&](const Lane& lane) {
+    for (Heap heap : kHeaps) {
+      if (!lane.bins[heap]) continue;
+      size_t loose = 0;
+      lane.bins[heap]->each([&](const Block* block) { loose += loose_part(*block, *block).size(); });
+      REQUIRE(loose == lane.bins[heap]->loose_bytes);
+      loose_in_all += loose;
+      const std::vector<Lane*>& owners = books_.lanes.owners(heap);
+      REQUIRE(std::count(owners.begin(), owners.end(), &lane) == (&lane != &books_.lanes.common));
+    }
+  });
+  each_chain([&](const Block* block) {
+    for (; block; block = block->after) vacancies += block->state == Block::kVacant;
+  });
+  for (const Bins& bins : vacant_) {
+    bins.each([&](const Block* block) {
+      REQUIRE(block->state == Block::kVacant && block->bin == Bins::index(block->size));
+      --vacancies;
+    });
+  }
+  REQUIRE(loose_in_all == loose_bytes_ && vacancies == 0);
   return broken;
 }
 

@@ -36,7 +36,7 @@ Site& site(const char* name);
 // In the order of `Counters` in tools/sim/controls.py.
 struct Counters {
   uint64_t launches, copies, synchronizations, stalls, graph_launches, cudnn_executions, computed_graphs,
-      handles_granted, handles_unmapped, unsafe_unmaps, refusals;
+      handles_granted, handles_unmapped, unsafe_unmaps, refusals, deadlocks;
 };
 extern Counters counters;
 

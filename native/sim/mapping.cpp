@@ -4,6 +4,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <utility>
+
 #include "devices.h"
 #include "memory.h"
 #include "streams.h"
@@ -74,6 +76,22 @@ std::pair<Mappings::iterator, Mappings::iterator> whole_mappings(CUdeviceptr add
   }
   require(at == address + size, "the range ends inside a mapping");
   return {first, last};
+}
+
+void open_mapping(CUdeviceptr address, Mapping& mapping) {
+  mapping.accessible_since = moment();
+  if (const CUdeviceptr old = std::exchange(mapping.physical->newest, address); old && old != address) {
+    Mapping& moved = mappings().at(old);
+    moved.before_move = accesses(moved.readers, moved.accessible_since);
+  }
+}
+
+// A kernel's arguments are opaque, so any that was launched while an address was its memory's newest may be
+// using it.
+bool in_use(CUdeviceptr address, const Mapping& mapping) {
+  const CUdeviceptr newest = mapping.physical->newest;
+  const bool moved = newest && newest != address;
+  return !finished(moved ? mapping.before_move : accesses(mapping.readers, mapping.accessible_since));
 }
 
 // An exported file is the allocation's bytes and then this, so the descriptor alone is enough to import it.
@@ -174,6 +192,7 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc*
     for (size_t index = 0; index < count; ++index) device_at(grants[index].location);
     for (auto [each, last] = whole_mappings(address, size); each != last; ++each) {
       Mapping& mapping = each->second;
+      if (!mapping.readers) open_mapping(each->first, mapping);
       for (size_t index = 0; index < count; ++index) {
         const unsigned bit = 1u << grants[index].location.id;
         require(!machine().consumer || grants[index].location.id == mapping.physical->device,
@@ -202,17 +221,15 @@ CUresult cuMemGetAccess(unsigned long long* flags, const CUmemLocation* location
 CUresult cuMemUnmap(CUdeviceptr address, size_t size) {
   return driver(__func__, [&] {
     const auto [first, last] = whole_mappings(address, size);
-    unsigned users = 0;
+    bool unsafe = false;
     for (auto each = first; each != last; ++each) {
-      users |= each->second.readers;
-      log_change(Change::unmap, each->second.physical->device, each->first, each->second.size);
+      auto& [at, mapping] = *each;
+      unsafe |= in_use(at, mapping);
+      if (mapping.physical->newest == at) mapping.physical->newest = 0;
+      log_change(Change::unmap, mapping.physical->device, at, mapping.size);
       ++counters.handles_unmapped;
     }
-    // A kernel's arguments are opaque, so any pending one may be using these pages.
-    bool in_use = false;
-    for (int device = 0; device < machine().count; ++device)
-      in_use |= users >> device & 1 && memory_in_use(device);
-    counters.unsafe_unmaps += in_use;
+    counters.unsafe_unmaps += unsafe;
     mmap(reinterpret_cast<void*>(address), size, PROT_NONE,
          MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0);
     mappings().erase(first, last);

@@ -7,7 +7,7 @@
 #include <map>
 #include <memory>
 
-#include "calls.h"
+#include "streams.h"
 
 #pragma GCC visibility push(hidden)
 namespace sim {
@@ -32,6 +32,7 @@ struct Physical {
   off_t offset = 0;
   bool own_file = false, imported = false;
   CUmemAllocationProp properties = {};
+  CUdeviceptr newest = 0;  // its last mapping that was made accessible, while that lasts
 };
 
 enum class Origin { allocated, mapped, opened };  // by cuMemAlloc, cuMemMap, cuIpcOpenMemHandle
@@ -42,6 +43,8 @@ struct Mapping {
   Origin origin;
   unsigned readers = 0, writers = 0;  // a bit for each device
   CUmemGenericAllocationHandle handle = 0;
+  uint64_t accessible_since = 0;
+  Work before_move = {};  // what was pending when the same memory became accessible at a second address
 };
 
 struct Mappings : std::map<CUdeviceptr, Mapping> {};

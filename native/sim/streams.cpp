@@ -14,7 +14,7 @@ struct Streams {
   std::vector<CUstream> spare_handles;  // reused at once, as a real driver's heap addresses are
   Stream* legacy[kMaxDevices] = {};
   std::vector<Stream*> busy[kMaxDevices];  // includes every stream with unfinished work
-  uint64_t ids = 0;
+  uint64_t ids = 0, moment = 0;
 };
 Streams& streams() { return immortal<Streams>(); }
 
@@ -79,7 +79,7 @@ bool submit(Stream& stream, bool touches_memory) {
   if (stream.blocking) order_with_legacy(stream);
   std::erase_if(stream.awaited, [](const Prefix& prefix) { return prefix.stream->finished >= prefix.count; });
   ++stream.submitted;
-  if (touches_memory) stream.last_access = stream.submitted;
+  if (touches_memory) stream.last_access = stream.submitted, stream.accessed_at = ++streams().moment;
   if (!stream.listed_busy) streams().busy[stream.device].push_back(&stream);
   stream.listed_busy = true;
   return true;
@@ -118,6 +118,11 @@ void finish(const Work& work) {
 void wait_on_host(const Work& work) {
   ++counters.synchronizations;
   counters.stalls += held(work);
+  const bool deadlock = std::ranges::any_of(work, [](const Prefix& part) {
+    return !part.stream->endless.empty() && part.stream->endless.front() <= part.count;
+  });
+  counters.deadlocks += deadlock;
+  require(!deadlock, CUDA_ERROR_LAUNCH_TIMEOUT, "deadlock: the host waits for a kernel that waits for it");
   finish(work);
 }
 
@@ -126,9 +131,17 @@ void synchronize_device(int device) {
   wait_on_host(work_of_device(device));
 }
 
-bool memory_in_use(int device) {
-  return std::ranges::any_of(busy_streams(device),
-                             [](const Stream* stream) { return stream->last_access > stream->finished; });
+uint64_t moment() { return streams().moment; }
+
+Work accesses(unsigned devices, uint64_t since) {
+  Work work;
+  for (int device = 0; device < machine().count; ++device) {
+    if (!(devices >> device & 1)) continue;
+    for (Stream* stream : busy_streams(device)) {
+      if (stream->accessed_at > since) work.push_back({stream, stream->last_access});
+    }
+  }
+  return work;
 }
 
 void destroy_streams_and_events(int device) {
@@ -210,8 +223,8 @@ CUresult cuStreamSynchronize(CUstream handle) {
   });
 }
 
-// Submits a kernel that runs until it is released or the host waits for it. `ticket` names it.
-int binpool_sim_hold(CUstream handle, int device, void* ticket) {
+// Submits a kernel that runs until it is released or, unless `endless`, the host waits for it. `ticket` names it.
+int binpool_sim_hold(CUstream handle, int device, int endless, void* ticket) {
   return control([&] {
     initialize();
     sim::device(device);
@@ -219,6 +232,7 @@ int binpool_sim_hold(CUstream handle, int device, void* ticket) {
     require(!stream.capture, "a capturing stream runs nothing");
     submit(stream);
     stream.holds.push_back(stream.submitted);
+    if (endless) stream.endless.push_back(stream.submitted);
     *static_cast<Prefix*>(ticket) = {&stream, stream.submitted};
   });
 }
@@ -226,7 +240,7 @@ int binpool_sim_hold(CUstream handle, int device, void* ticket) {
 int binpool_sim_held(const void* given, int release, int* still_held) {
   const auto* ticket = static_cast<const Prefix*>(given);
   return control([&] {
-    if (release) std::erase(ticket->stream->holds, ticket->count);
+    if (release) std::erase(ticket->stream->holds, ticket->count), std::erase(ticket->stream->endless, ticket->count);
     *still_held = std::ranges::count(ticket->stream->holds, ticket->count);
   });
 }

@@ -36,8 +36,10 @@ struct Stream {
   int priority = 0;
   uint64_t submitted = 0, finished = 0;
   uint64_t last_access = 0;  // the last operation that may touch memory
+  uint64_t accessed_at = 0;  // and `moment()` just after it
   uint64_t asked = 0;        // `submitted` at the last query
   std::vector<uint64_t> holds = {};
+  std::vector<uint64_t> endless = {};  // the holds that no wait ends
   Work awaited = {};  // other streams' work that comes before anything submitted now
   bool listed_busy = false;
   Capture* capture = nullptr;
@@ -58,7 +60,9 @@ bool held(const Work& work);
 void finish(const Work& work);
 void wait_on_host(const Work& work);
 void synchronize_device(int device);
-bool memory_in_use(int device);
+uint64_t moment();  // counts the operations that may touch memory
+// The pending kernels and copies of `devices`, a bit for each, on the streams that have had one `since`.
+Work accesses(unsigned devices, uint64_t since);
 void destroy_streams_and_events(int device);
 void destroy_events(int device);
 

@@ -18,12 +18,17 @@ class Adapter final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggableA
   Adapter()
       : CUDAPluggableAllocator(nullptr, nullptr),
         original_(*state().original),
-        pool_deleter_(original_.raw_deleter()) {}
+        pool_deleter_(original_.raw_deleter()) {
+    for (auto& limit : fraction_limits_) limit = kNoLimit;
+  }
 
   // allocate.cpp
   c10::DataPtr allocate(size_t size) override;
   void* raw_alloc(size_t size) override;
   void* raw_alloc_with_stream(size_t size, cudaStream_t stream) override;
+#ifdef TORCH_HAS_ALLOCATE_AT
+  c10::DataPtr allocateWithAddress(size_t size, void* address) override;
+#endif
   void raw_delete(void* pointer) override;
   c10::DeleterFnPtr raw_deleter() const override { return deleter; }
   void recordStream(const c10::DataPtr& data, c10::cuda::CUDAStream stream) override;
@@ -41,6 +46,10 @@ class Adapter final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggableA
   void enablePeerAccess(Device device, Device owner) override;
   cudaError_t memcpyAsync(void* to, int to_device, const void* from, int from_device, size_t size,
                           cudaStream_t stream, bool peer_access) override;
+
+  // settings.cpp
+  std::string name() override;
+  void follow_settings();
 
   // sharing.cpp
   void* getBaseAllocation(void* pointer, size_t* size) override;
@@ -80,7 +89,8 @@ class Adapter final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggableA
 #endif
 #ifdef TORCH_HAS_REJECTION_OBSERVER
   void attachOomRejectionObserver(torch_alloc::OomRejectionObserver observer) override {
-    original_.attachOomRejectionObserver(std::move(observer));
+    std::lock_guard lock(mutex_);
+    rejection_observers_.push_back(std::move(observer));
   }
 #endif
 
@@ -108,9 +118,6 @@ class Adapter final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggableA
   void markCaptureBegin(Device device) override;
   void markCaptureEnd(Device device) override;
 #endif
-#ifdef TORCH_HAS_ALLOCATE_AT
-  c10::DataPtr allocateWithAddress(size_t size, void* address) override;
-#endif
 
  private:
   // Sends some of a device's requests to a private pool.
@@ -119,6 +126,12 @@ class Adapter final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggableA
     PoolId pool;
     std::function<bool(cudaStream_t)> filter;
     bool capture;
+  };
+
+  // While one lasts, this thread may make torch read its settings.
+  struct ParsingSettings {
+    ParsingSettings();
+    ~ParsingSettings();
   };
 
   static void deleter(void* pointer) noexcept;
@@ -133,6 +146,8 @@ class Adapter final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggableA
   void release_foreign(void* pointer);
 
   size_t total_bytes(Device device);
+  size_t rejection_limit(Device device);
+  void apply_limits();
   char handle_version(Device device);
 
   void watch_original();
@@ -144,9 +159,11 @@ class Adapter final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggableA
   torch_alloc::CUDAAllocator& original_;
   const c10::DeleterFnPtr pool_deleter_;  // the original's, while it caches
   std::atomic<bool> caching_{true}, pools_lend_{false}, limited_original_{false};
+  std::atomic<size_t> fraction_limits_[kMaxDevices];
+  std::atomic<int64_t> rejections_[kMaxDevices] = {};
   std::mutex mutex_;  // for the members below; never held while an allocator's lock is taken
   std::vector<Route> routes_;
-  std::vector<torch_alloc::OutOfMemoryObserver> observers_;
+  std::vector<torch_alloc::OutOfMemoryObserver> observers_, rejection_observers_;
   std::unordered_map<void*, c10::DeleterFnPtr> uncached_;
   std::unordered_map<int, size_t> totals_;
 };

@@ -38,6 +38,11 @@ __attribute__((noinline)) void tell_tools(void* pointer, int64_t change, int dev
   }
 }
 
+void* announce(void* pointer, size_t size, Stream stream) {
+  if (tools_watch()) tell_tools(pointer, round_up(size, kAlignment), stream.device);
+  return pointer;
+}
+
 // Returns the size that was asked for, or 0 if no core owns `pointer`.
 size_t free_in_core(void* pointer) {
   int& device = last_device;
@@ -80,9 +85,7 @@ inline void* Adapter::serve(size_t size, Stream stream) {
 inline void* Adapter::serve_from_core(size_t size, Stream stream) {
   Status status;
   auto* pointer = reinterpret_cast<void*>(core_of(stream.device).allocate(size, stream, status));
-  if (!pointer) return serve_after_refusal(size, stream, status);
-  if (tools_watch()) tell_tools(pointer, round_up(size, kAlignment), stream.device);
-  return pointer;
+  return pointer ? announce(pointer, size, stream) : serve_after_refusal(size, stream, status);
 }
 
 void Adapter::raw_delete(void* pointer) {
@@ -115,6 +118,25 @@ void* Adapter::raw_alloc_with_stream(size_t size, cudaStream_t handle) {
   Stream current = current_stream();
   return serve(size, current.handle == handle ? current : Stream{handle, current.device, false});
 }
+
+#ifdef TORCH_HAS_ALLOCATE_AT
+c10::DataPtr Adapter::allocateWithAddress(size_t size, void* address) {
+  Stream stream = current_stream();
+  if (!size || !caching_ || routed(stream)) {
+    return own(original_.allocateWithAddress(size, address).release_context(), stream.device);
+  }
+  auto wanted = reinterpret_cast<Address>(address);
+  TORCH_CHECK(wanted % kAlignment == 0, "The address ", address, " must be aligned to ", kAlignment, " bytes");
+  Caps::of_thread().admit(size);
+  if (listening()) ask_listeners_for_sites();
+  History::Stack stack(History::Level::STATE);
+  Status status;
+  TORCH_CHECK(core_of(stream.device).allocate_at(wanted, size, stream, status),
+              "Could not allocate CUDA storage at exact address ", address, ": ", status.message);
+  Caps::of_thread().charge(size);
+  return own(announce(address, size, stream), stream.device);
+}
+#endif
 
 void Adapter::recordStream(const c10::DataPtr& data, c10::cuda::CUDAStream stream) {
   if (!data.get() || data.get_deleter() != deleter) return;
@@ -161,8 +183,7 @@ __attribute__((noinline)) void* Adapter::serve_after_refusal(size_t size, Stream
     trim_original();
     status.code = Status::kOk;
     if (auto* pointer = reinterpret_cast<void*>(core_of(stream.device).allocate(size, stream, status))) {
-      if (tools_watch()) tell_tools(pointer, round_up(size, kAlignment), stream.device);
-      return pointer;
+      return announce(pointer, size, stream);
     }
     if (status.code != Status::kOutOfMemory) raise_unless_ok(status);
     if (void* pointer = pools_lend_ ? try_original(size, stream) : nullptr) return pointer;
@@ -183,11 +204,16 @@ void Adapter::raise_out_of_memory(size_t size, Stream stream) {
   }
   c10::reportOutOfMemoryToProfiler(size, shortage.live, shortage.live + shortage.idle + shortage.pending,
                                    c10::Device(c10::kCUDA, stream.device));
+  // torch has a count and observers of their own for what throw_on_cudamalloc_oom refuses.
+  size_t rejecting = rejection_limit(stream.device);
+  bool rejected = rejecting == shortage.limit && size > less(rejecting, shortage.live);
+  rejections_[stream.device] += rejected;
   std::unique_lock lock(mutex_);
-  auto observers = observers_;
+  auto observers = rejected ? rejection_observers_ : observers_;
   lock.unlock();
   for (const auto& observer : observers) {
-    observer(stream.device, size, std::min(shortage.total, shortage.limit), shortage.free);
+    rejected ? observer(stream.device, size, shortage.live, shortage.total)
+             : observer(stream.device, size, std::min(shortage.total, shortage.limit), shortage.free);
   }
   C10_THROW_ERROR(OutOfMemoryError, message);
 }

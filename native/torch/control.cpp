@@ -2,10 +2,13 @@
 #include <c10/cuda/CUDAAllocatorConfig.h>
 
 #include "adapter.h"
+#include "history.h"
 
 namespace binpool {
 
 void Adapter::init(int device_count) {
+  ParsingSettings parsing;
+  torch_alloc::CUDAAllocatorConfig::instance();
   bool first = !original_.initialized();
   original_.init(device_count);
   state().device_count = std::min(device_count, kMaxDevices);
@@ -19,11 +22,13 @@ void Adapter::init(int device_count) {
     for (int device = 0; device < device_count; ++device) setMemoryFraction(fraction, device);
   }
 #endif
+  apply_limits();
 }
 
 void Adapter::emptyCache(PoolId pool) {
   original_.emptyCache(pool);
   if (pool != PoolId{0, 0}) return;
+  History::Stack stack(History::Level::ALL);
   each_core([](int, Core& core) {
     Status status;
     core.trim(status);
@@ -49,14 +54,16 @@ size_t Adapter::total_bytes(Device device) {
 }
 
 double Adapter::getMemoryFraction(Device device) {
-  size_t limit = core_of(device).limit();
+  core_of(device);  // raises if there is no such device
+  size_t limit = std::min<size_t>(fraction_limits_[device], state().options.limit);
   return std::min(1.0, double(limit) / total_bytes(device));
 }
 
 void Adapter::setMemoryFraction(double fraction, Device device) {
   TORCH_CHECK(0 <= fraction && fraction <= 1, "invalid fraction: ", fraction, ". Please set within [0, 1].");
-  Core& core = core_of(device);
-  core.set_limit(fraction < 1 ? size_t(fraction * total_bytes(device)) : kNoLimit);
+  core_of(device);
+  fraction_limits_[device] = fraction < 1 ? size_t(fraction * total_bytes(device)) : kNoLimit;
+  apply_limits();
 }
 
 void Adapter::cacheInfo(Device device, size_t* largest) {

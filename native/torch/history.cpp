@@ -14,7 +14,8 @@ constexpr const char* kActionNames[] = {"alloc",        "free_requested", "free_
                                         "segment_free", "segment_map",    "segment_unmap",  "snapshot",
                                         "oom",          "annotate"};
 
-History::Context found_in(const std::unordered_map<Address, History::Context>& contexts, Address address) {
+template <class Contexts>
+History::Context found_in(const Contexts& contexts, Address address) {
   auto found = contexts.find(address);
   return found == contexts.end() ? nullptr : found->second;
 }
@@ -90,6 +91,16 @@ void History::append(const Entry& entry) {
       std::fprintf(stderr, "binpool: an allocator trace tracker failed: %s\n", error.what());
     }
   }
+  keep(entry);
+}
+
+// The original's refusal is not the last word: we make room and ask again, and enter the failure ourselves.
+void History::add_guest(const Entry& entry) {
+  std::lock_guard lock(mutex_);
+  if (entry.action_ != Entry::OOM) keep(entry);
+}
+
+void History::keep(const Entry& entry) {
   if (!enabled_ || std::ranges::count(skipped_actions_, kActionNames[entry.action_])) return;
   std::deque<Entry>& entries = entries_[entry.device_];
   entries.push_back(entry);
@@ -118,7 +129,8 @@ void History::on(const Event& event) {
       if (context) segments_[event.address] = context;
       return add(event.paged ? Entry::SEGMENT_MAP : Entry::SEGMENT_ALLOC, event.size);
     case Event::kUnmap:
-      segments_.erase(event.address);
+      if (!context && !event.paged) context = found_in(segments_, event.address);
+      segments_.erase(segments_.lower_bound(event.address), segments_.lower_bound(event.address + event.size));
       return add(event.paged ? Entry::SEGMENT_UNMAP : Entry::SEGMENT_FREE, event.size);
     case Event::kOutOfMemory:
       return add(Entry::OOM, event.size);
@@ -153,18 +165,13 @@ std::string History::source_line(Address address) {
   return context ? users_line(*context) : "";
 }
 
-void History::merge_into(int device, std::vector<Entry>& theirs) {
+std::vector<History::Entry> History::entries(int device) {
   std::lock_guard lock(mutex_);
-  if (!enabled_) return;
+  std::vector<Entry> all(entries_[device].begin(), entries_[device].end());
+  if (all.empty()) return all;
   auto to_nanoseconds = clock_->makeConverter();
-  std::vector<Entry> ours(entries_[device].begin(), entries_[device].end()), merged;
-  for (Entry& entry : ours) entry.time_.t_ = to_nanoseconds(entry.time_.approx_t_) / 1000;
-  // Each allocator has its own clock, so this snapshot's own mark must be kept last by hand.
-  auto last = theirs.end() - (!theirs.empty() && theirs.back().action_ == Entry::SNAPSHOT);
-  std::merge(ours.begin(), ours.end(), theirs.begin(), last, std::back_inserter(merged),
-             [](const Entry& a, const Entry& b) { return a.time_.t_ < b.time_.t_; });
-  merged.insert(merged.end(), last, theirs.end());
-  theirs.assign(merged.end() - std::min(merged.size(), most_entries_), merged.end());
+  for (Entry& entry : all) entry.time_.t_ = to_nanoseconds(entry.time_.approx_t_) / 1000;
+  return all;
 }
 
 }  // namespace binpool

@@ -1,9 +1,10 @@
-// torch's memory history and trace trackers, for the blocks that we serve.
+// torch's memory history and trace trackers, for our blocks and those of private pools.
 #pragma once
 
 #include <c10/util/ApproximateClock.h>
 
 #include <deque>
+#include <map>
 #include <optional>
 #include <unordered_map>
 
@@ -42,6 +43,8 @@ class History {
   void add_tracker(torch_alloc::AllocatorTraceTracker tracker);
 
   void on(const Event& event);
+  // An entry of torch's original allocator. One list keeps the order of both.
+  void add_guest(const Entry& entry);
 #ifdef TORCH_HAS_ANNOTATE_MEMORY
   void annotate(int device, const Span& block, const std::string& note);
 #endif
@@ -50,13 +53,13 @@ class History {
   Context segment_context(Address address);
   // The line of the user's code that allocated a live block, or nothing. May take the GIL.
   std::string source_line(Address address);
-  // Merges our entries, by time, into torch's for the same device.
-  void merge_into(int device, std::vector<Entry>& theirs);
+  std::vector<Entry> entries(int device);
 
  private:
   Entry make_entry(Entry::Action action, int device, Address address, size_t size, void* stream,
                    Context context);
   void append(const Entry& entry);
+  void keep(const Entry& entry);
 
   std::atomic<torch_alloc::CreateContextFn> gather_{nullptr};
   std::atomic<Level> level_{Level::NEVER};
@@ -66,7 +69,8 @@ class History {
   size_t most_entries_ = 1;
   std::vector<std::string> skipped_actions_;
   std::unordered_map<int, std::deque<Entry>> entries_;  // by device
-  std::unordered_map<Address, Context> blocks_, segments_;
+  std::unordered_map<Address, Context> blocks_;
+  std::map<Address, Context> segments_;
   std::vector<torch_alloc::AllocatorTraceTracker> trackers_;
   std::optional<c10::ApproximateClockToUnixTimeConverter> clock_;
 };

@@ -3,16 +3,18 @@
 #include "caps.h"
 
 // Returns null, or why torch refused.
-BINPOOL_API const char* binpool_install(const binpool::Options* options) {
+BINPOOL_API const char* binpool_install(const binpool::Options* options, void (*warn)(const char*)) {
   using namespace binpool;
   static std::string refusal;
   try {
     state().options = *options;
+    state().warn = warn;
     state().original = torch_alloc::get();
     // Never deleted, though torch drops its reference at exit.
     std::shared_ptr<Adapter> made(new Adapter, [](Adapter*) {});
     torch::cuda::CUDAPluggableAllocator::changeCurrentAllocator(made);
     adapter = made.get();
+    adapter->follow_settings();
     // torch.accelerator looks here, and the swap leaves it stale.
     c10::SetAllocator(c10::kCUDA, adapter, UINT8_MAX);
     return nullptr;

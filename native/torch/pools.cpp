@@ -5,6 +5,7 @@
 
 #include "adapter.h"
 #include "caps.h"
+#include "history.h"
 
 namespace binpool {
 namespace {
@@ -23,6 +24,14 @@ bool announces_capture([[maybe_unused]] c10::DeviceIndex device,
 
 void note_guest(const torch_alloc::TraceEntry& entry) {
   using Entry = torch_alloc::TraceEntry;
+  if (Core* core = existing_core(entry.device_); core && entry.action_ == Entry::SNAPSHOT) {
+    Stats stats;
+    core->stats(stats);
+    Entry whole = entry;
+    whole.size_ = stats.all.active_bytes.now;
+    return history().add_guest(whole);
+  }
+  history().add_guest(entry);
   auto note = [&](Event::Kind kind, size_t requested, bool paged) {
     core_of(entry.device_)
         .note_guest({kind, entry.device_, entry.addr_, round_up(entry.size_, kAlignment), requested,
@@ -101,13 +110,6 @@ torch_alloc::CheckpointDelta Adapter::setCheckpointPoolState(
   for (c10::DataPtr& data : delta.dataptrs_allocd) data = own(data.release_context(), device);
   return delta;
 }
-
-#ifdef TORCH_HAS_ALLOCATE_AT
-c10::DataPtr Adapter::allocateWithAddress(size_t size, void* address) {
-  c10::DataPtr data = original_.allocateWithAddress(size, address);
-  return own(data.release_context(), data.device().index());
-}
-#endif
 
 bool Adapter::routed(Stream stream) {
   std::lock_guard lock(mutex_);

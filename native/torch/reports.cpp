@@ -82,7 +82,10 @@ c10::CachingDeviceAllocator::DeviceStats Adapter::getDeviceStats(Device device) 
   fill(result.active_bytes, ours, &Gauges::active_bytes);
   fill(result.segment, ours, &Gauges::held_pieces);
   fill(result.reserved_bytes, ours, &Gauges::held_bytes);
-  result.num_ooms = ours.counts.ooms;
+  result.num_ooms = ours.counts.ooms - rejections_[device];
+#ifdef TORCH_HAS_REJECTION_OBSERVER
+  result.num_oom_rejections = rejections_[device];
+#endif
   result.num_alloc_retries += ours.counts.reclaims;
   result.num_sync_all_streams += ours.counts.synchronizations;
   result.num_device_alloc = ours.all.held_pieces.added;
@@ -93,6 +96,7 @@ c10::CachingDeviceAllocator::DeviceStats Adapter::getDeviceStats(Device device) 
 void Adapter::resetAccumulatedStats(Device device) {
   original_.resetAccumulatedStats(device);
   core_of(device).reset_totals();
+  rejections_[device] = 0;
 }
 
 void Adapter::resetPeakStats(Device device) {
@@ -101,13 +105,17 @@ void Adapter::resetPeakStats(Device device) {
 }
 
 torch_alloc::SnapshotInfo Adapter::snapshot(PoolId pool IF_SNAPSHOT_TRACES(bool with_traces)) {
-  torch_alloc::SnapshotInfo result = original_.snapshot(pool IF_SNAPSHOT_TRACES(with_traces));
 #ifndef TORCH_HAS_SNAPSHOT_TRACES
   bool with_traces = true;
 #endif
+  std::vector<std::vector<History::Entry>> traces;  // first: a snapshot's own entry is not in it
+  for (int device = 0; with_traces && device < state().device_count; ++device) {
+    traces.push_back(history().entries(device));
+  }
+  torch_alloc::SnapshotInfo result = original_.snapshot(pool IF_SNAPSHOT_TRACES(with_traces));
+  if (with_traces) result.device_traces = std::move(traces);
   each_core([&](int device, Core& core) {
     if (pool == PoolId{0, 0}) add_segments(device, core, result.segments);
-    if (with_traces) history().merge_into(device, result.device_traces.at(device));
   });
   std::ranges::sort(result.segments, {},
                     [](const auto& segment) { return std::pair(segment.device, segment.address); });
@@ -125,7 +133,10 @@ void Adapter::recordHistory(bool enabled, torch_alloc::CreateContextFn gather, s
 }
 
 void Adapter::attachAllocatorTraceTracker(torch_alloc::AllocatorTraceTracker tracker) {
-  original_.attachAllocatorTraceTracker(tracker);
+  refuse_late_registration();
+  original_.attachAllocatorTraceTracker([tracker](const History::Entry& entry) {
+    if (entry.action_ != History::Entry::OOM) tracker(entry);  // see `History::add_guest`
+  });
   history().add_tracker(std::move(tracker));
 }
 

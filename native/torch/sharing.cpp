@@ -1,10 +1,13 @@
 // Tensors shared between processes. Handles are written in torch's own format and opened by torch's own
 // allocator, so the receiving process need not have binpool installed.
 #include <c10/cuda/CUDAGuard.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <optional>
 
+#include "../core/format.h"
 #include "adapter.h"
 
 namespace binpool {
@@ -60,6 +63,19 @@ std::string pages_handle(const Located& block, char version) {
   return handle;
 }
 
+// torch reserves 9/8 of the card in addresses for each handle of pages that is open.
+std::string lack_of_addresses(size_t card_bytes) {
+  size_t each = card_bytes / 8 * 9;
+  void* trial = mmap(nullptr, each, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (trial != MAP_FAILED) return munmap(trial, each), "";
+  rlimit addresses{};
+  getrlimit(RLIMIT_AS, &addresses);
+  bool rationed = addresses.rlim_cur != RLIM_INFINITY;
+  return "This process has reached the limit of its address space" +
+         (rationed ? " (ulimit -v, " + format_size(addresses.rlim_cur) + ")" : "") + ": torch reserves " +
+         format_size(each) + " of it for each such tensor that is open. Keep fewer open, or share views of one. ";
+}
+
 }  // namespace
 
 void* Adapter::getBaseAllocation(void* pointer, size_t* size) {
@@ -98,7 +114,8 @@ std::shared_ptr<void> Adapter::getIpcDevPtr(std::string handle) {
   } catch (const c10::Error& error) {
     if (!pages) throw;
     TORCH_CHECK(false, "Cannot open a CUDA tensor that another process shared as pages: ",
-                error.what_without_backtrace(), "\n", kUseMalloc);
+                error.what_without_backtrace(), "\n", lack_of_addresses(total_bytes(c10::cuda::current_device())),
+                kUseMalloc);
   }
 }
 

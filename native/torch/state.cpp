@@ -8,7 +8,7 @@ namespace {
 
 struct Broadcast final : Observer {
   void on(const Event& event) override {
-    if (!event.guest) history().on(event);  // torch keeps its own
+    if (!event.guest) history().on(event);  // a guest's entries come whole, from pools.cpp
     tell_listeners(event);
   }
 } broadcast;
@@ -27,6 +27,7 @@ Core& make_core(int device) {
   std::lock_guard lock(shared.mutex);
   if (!cores[device]) {
     Core* core = binpool_create(device, &shared.options);
+    core->ask_before_using_pages(reason_against_pages);
     if (shared.watchers) core->observe(&broadcast);
     cores[device] = core;
   }

@@ -17,6 +17,7 @@ namespace torch_alloc = c10::cuda::CUDACachingAllocator;
 struct State {
   Options options;
   torch_alloc::CUDAAllocator* original = nullptr;  // serves private pools
+  void (*warn)(const char*) = nullptr;             // gives a Python warning, so takes the GIL
   std::atomic<int> device_count{0};
   std::mutex mutex;
   int watchers = 0;
@@ -46,6 +47,10 @@ void each_core(Visit visit) {
 
 // Events flow to the history and the listeners while anyone watches. Calls nest.
 void watch_events(bool on);
+
+// settings.cpp
+const char* reason_against_pages();
+void refuse_late_registration();
 
 void raise_unless_ok(const Status& status);
 

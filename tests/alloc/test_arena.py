@@ -54,7 +54,7 @@ def test_at_the_limit_only_the_pages_needed_are_moved():
     del tensors[1:9:2]
     with sim.counting() as counted:
         tensors.append(block(120 * MIB))
-    assert 0 < counted.handles_unmapped * 2 * MIB <= 120 * MIB and not counted.calls["cuMemRelease"]
+    assert 0 < alloc.stats().pages_moved * 2 * MIB <= 120 * MIB and not counted.calls["cuMemRelease"]
 
 
 def test_with_room_the_allocator_never_waits():

@@ -143,10 +143,3 @@ def test_variables_fill_in_what_keywords_leave_out():
         options.resolve({}, {"BINPOOL_LIMIT": "lots"})
     with pytest.raises(ValueError, match="Did you mean BINPOOL_LIMIT"):
         options.resolve({}, {"BINPOOL_LIMT": "1G", "BINPOOL_CACHE_DIR": "here"})
-
-
-def test_memory_that_nccl_registers_never_moves():
-    hooked = {"TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK": "1"}
-    assert options.resolve({}, hooked).backing == "malloc"
-    with pytest.raises(ValueError, match='backing="malloc"'):
-        options.resolve({"backing": "pages"}, hooked)

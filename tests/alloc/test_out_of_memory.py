@@ -81,7 +81,7 @@ def test_the_limit_caps_what_is_held(_):
 
 @pytest.mark.parametrize("nbytes", [2**31, 2**44, 2**44 + 1, 2**62, 2**63 - 1])
 def test_absurd_sizes_fail_at_once(nbytes):
-    assert block(0).data_ptr() == 0
+    assert block(0).data_ptr() == 0 and alloc.available()
     with sim.counting() as counted:
         assert failure(nbytes)[1] == "request"
     assert not counted.calls["cuMemCreate"] and not counted.calls["cuMemAddressReserve"]

@@ -11,6 +11,7 @@
 #include <mutex>
 #include <set>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -61,7 +62,8 @@ struct Mapping {
 
 struct Physical {
   size_t size;
-  bool mapped = false, exported = false;
+  std::set<Address> addresses = {};
+  bool exported = false;
 };
 
 struct Machine {
@@ -79,6 +81,9 @@ struct Machine {
   uint64_t fail_at = 0;  // the number of the call that fails
   int failure = 999;
   bool failed = false;
+  bool probing = false;  // the trial page is out. Giving it back cannot be made to fail.
+  bool probe_failed = false;
+  uint64_t waits = 0, second_mappings = 0, large_pages = 0;
 };
 
 inline Machine machine;
@@ -102,6 +107,19 @@ void each_work_on(Address begin, Address end, Visit visit) {
   for (auto& [id, queue] : machine.queues) {
     for (const Work& work : queue.work) {
       if (work.begin < end && begin < work.end) visit(work);
+    }
+  }
+}
+
+// Visits the other addresses at which the bytes of [begin, end) are mapped.
+template <class Visit>
+void each_alias(Address begin, Address end, Visit visit) {
+  for (auto at = std::prev(machine.mappings.upper_bound(begin)); at != machine.mappings.end(); ++at) {
+    auto& [address, mapping] = *at;
+    if (address >= end || !mapping.handle) return;
+    Address from = std::max(begin, address) - address, to = std::min(end - address, mapping.size);
+    for (Address other : machine.physical.at(mapping.handle).addresses) {
+      if (other != address) visit(other + from, other + to);
     }
   }
 }
@@ -163,8 +181,13 @@ inline int record(cu::Event handle, int device, uint64_t queue) {
   return 0;
 }
 
-inline bool failing() {
+inline bool failing(std::string_view call) {
+  if (machine.probing && (call == "cuMemUnmap" || call == "cuMemRelease" || call == "cuMemAddressFree")) {
+    return false;
+  }
   if (++machine.calls != machine.fail_at) return false;
+  bool trial = machine.probing || (machine.reservations.empty() && call.substr(0, 5) == "cuMem");
+  machine.probe_failed |= trial;
   return machine.failed = true;
 }
 
@@ -172,7 +195,7 @@ inline bool failing() {
 #define FAKE(name, parameters, ...)             \
   binpool::driver.name = [] parameters -> int { \
     std::lock_guard lock(mutex);                \
-    if (failing()) return machine.failure;      \
+    if (failing(#name)) return machine.failure; \
     __VA_ARGS__;                                \
     return 0;                                   \
   }
@@ -191,6 +214,7 @@ inline void install(bool context_events) {
   binpool::driver.cuGetErrorName = [](int, const char** name) { return *name = "FAKE", 0; };
   FAKE(cuCtxSynchronize, (), {
     forbidden_in_capture();
+    ++machine.waits;
     for (auto& [id, queue] : machine.queues) {
       if (queue.device == current()) queue.work.clear();
     }
@@ -219,38 +243,43 @@ inline void install(bool context_events) {
   });
   FAKE(cuMemFree, (Address address), machine.used -= remove_mapping(address).size);
   FAKE(cuMemGetAllocationGranularity, (size_t* size, Prop, int), *size = kPage);
-  FAKE(cuMemAddressReserve, (Address * address, size_t size, size_t, Address, cu::Flags),
-       machine.reservations[*address = addresses(size)] = size);
+  FAKE(cuMemAddressReserve, (Address * address, size_t size, size_t, Address, cu::Flags), {
+    machine.probing = size == 2 * kPage && machine.reservations.empty();
+    machine.reservations[*address = addresses(size)] = size;
+  });
   FAKE(cuMemAddressFree, (Address address, size_t size), {
     auto inside = machine.mappings.lower_bound(address);
     EXPECT(inside == machine.mappings.end() || inside->first >= address + size, "freed addresses in use");
     EXPECT(machine.reservations.extract(address).mapped() == size, "freed part of a reservation");
+    machine.probing = false;
   });
   FAKE(cuMemCreate, (cu::Handle * handle, size_t size, Prop prop, cu::Flags), {
-    EXPECT(prop->rdma_capable && prop->handle_types,
+    EXPECT((prop->rdma_capable || machine.probe_failed) && prop->handle_types,
            "rule 7: a page that is not RDMA-capable and exportable");
+    machine.large_pages += size > kPage;
     if (int result = take(size)) return result;
     machine.physical[*handle = machine.next_id++] = {size};
   });
   FAKE(cuMemRelease, (cu::Handle handle), {
     forbidden_in_capture();
     Physical page = machine.physical.extract(handle).mapped();
-    EXPECT(!page.mapped, "released a mapped page");
+    EXPECT(page.addresses.empty(), "released a mapped page");
     machine.used -= page.size;
   });
   FAKE(cuMemMap, (Address address, size_t size, size_t offset, cu::Handle handle, cu::Flags), {
     Physical& page = machine.physical.at(handle);
     EXPECT(!page.exported, "rule 7: moved an exported page");
-    EXPECT(!page.mapped && page.size == size && !offset, "mapped a page twice, or in part");
+    EXPECT(page.size == size && !offset, "mapped part of a page");
     auto& [base, reserved] = *std::prev(machine.reservations.upper_bound(address));
     EXPECT(address + size <= base + reserved, "mapped outside a reservation");
     EXPECT(machine.mappings.emplace(address, Mapping{size, handle}).second, "mapped over a mapping");
-    page.mapped = true;
+    machine.second_mappings += !page.addresses.empty() && !machine.probing;
+    page.addresses.insert(address);
   });
   FAKE(cuMemUnmap, (Address address, size_t size), {
     Mapping mapping = remove_mapping(address);
     EXPECT(mapping.size == size, "unmapped part of a page");
-    machine.physical.at(mapping.handle).mapped = false;
+    machine.physical.at(mapping.handle).addresses.erase(address);
   });
   FAKE(cuMemSetAccess, (Address address, size_t size, const cu::AccessDesc* access, size_t count), {
     for (Address at = address; at < address + size; at += machine.mappings.at(at).size) {

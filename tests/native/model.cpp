@@ -22,6 +22,7 @@ struct Setup {
   const char* name;
   Options options;
   bool context_events = true;
+  bool cycles = false;  // a program that empties the cache at every step, and uses large pages
 };
 
 std::vector<Setup> setups() {
@@ -37,7 +38,8 @@ std::vector<Setup> setups() {
           {"cub", cub},
           {"limit", limited},
           {"no reuse across streams", apart},
-          {"driver before 12.5", pages, false}};
+          {"driver before 12.5", pages, false},
+          {"empties the cache often", pages, true, true}};
 }
 
 // The default stream, two more of torch's, the peer's, two outside streams and an outside one on the peer.
@@ -60,11 +62,14 @@ class Model {
   Model(const Setup& setup, uint64_t seed) : random_(seed), allocator_(0, boot(setup)) {
     limit_ = setup.options.limit;
     arena_ = setup.options.policy == Options::kArena;
+    cycles_ = setup.cycles;
   }
 
   void step() {
     int roll = below(1000);
-    if (roll < 400) return allocate();
+    if (cycles_ && ++steps_ % 2000 < 1500 && steps_ % 50 == 0) return end_cycle();
+    if (roll < 390) return allocate();
+    if (roll < 400) return allocate_where_one_was();
     if (roll < 700) return free();
     if (roll < 780) return use_on_another_stream();
     if (roll < 800) return use_unannounced();
@@ -87,7 +92,7 @@ class Model {
     EXPECT(fake::contexts.empty() && fake::capture_mode == 0, "rule 9: the thread's state was left changed");
     size_t reserved = 0;
     for (const auto& [address, size] : machine.reservations) reserved += size;
-    EXPECT(reserved <= 8 * kCard, "address space keeps growing");
+    EXPECT(reserved <= 64 * kCard, "address space keeps growing");
     EXPECT(allocator_.host_records() <= 2048 && fake::events.size() <= 2048, "host memory keeps growing");
   }
 
@@ -110,11 +115,6 @@ class Model {
   }
 
   size_t served = 0, refused = 0;
-  int64_t moved() {
-    Stats stats;
-    allocator_.stats(stats);
-    return stats.counts.pages_moved;
-  }
 
  private:
   struct Live {
@@ -143,9 +143,11 @@ class Model {
     bool quiet = !machine.captures[0] && !machine.captures[1] && !machine.fail_at;
     size_t promised = quiet && below(16) == 0 ? allocator_.available(status) : 0;
     if (promised && below(2)) size = promised;
+    uint64_t waits = machine.waits;
     Address address = allocator_.allocate(size, stream, status);
     machine.passed_in = nullptr;
     if (status.code == Status::kOutOfMemory) {
+      EXPECT(machine.waits == waits || !quiet || !arena_, "waited, and then refused");
       EXPECT(size > promised || !arena_, "refused what it had called available");
       Shortage shortage;
       allocator_.give_up(size, stream, shortage);
@@ -153,19 +155,36 @@ class Model {
       return;
     }
     expect_ok(status);
-    if (!address) return;
-    ++served;
+    if (address) accept(address, size, stream);
+  }
 
-    auto above = live_.lower_bound(address);
-    EXPECT(above == live_.end() || address + size <= above->first, "two live blocks overlap");
-    EXPECT(above == live_.begin() || std::prev(above)->first + std::prev(above)->second.size <= address,
-           "two live blocks overlap");
+  void allocate_where_one_was() {
+    const Stream& stream = kStreams[below(2) ? favourite_ : below(kOwnStreams)];
+    auto [address, size] = freed_;
+    Status status;
+    machine.passed_in = stream.handle;
+    Address result = allocator_.allocate_at(address, size, stream, status);
+    machine.passed_in = nullptr;
+    EXPECT(!result || result == address, "a block at another address than was asked for");
+    if (result) accept(result, size, stream);
+  }
+
+  void accept(Address address, size_t size, const Stream& stream) {
+    ++served;
     EXPECT(fake::accessible(address, address + size, 0), "a block without memory");
     EXPECT(!peer_ || fake::accessible(address, address + size, 1), "a block that the peer cannot reach");
     fake::Queue& own = fake::queue_of(stream.handle);
-    fake::each_work_on(address, address + size, [&](const fake::Work& work) {
-      EXPECT(work.before == own.id, "rules 2, 3 and 5: a block was reused before its work was done");
-    });
+    auto expect_unused = [&](Address begin, Address end) {
+      auto above = live_.lower_bound(begin);
+      EXPECT(above == live_.end() || end <= above->first, "two live blocks share bytes");
+      EXPECT(above == live_.begin() || std::prev(above)->first + std::prev(above)->second.size <= begin,
+             "two live blocks share bytes");
+      fake::each_work_on(begin, end, [&](const fake::Work& work) {
+        EXPECT(work.before == own.id, "rules 2, 3 and 5: memory was reused before its work was done");
+      });
+    };
+    expect_unused(address, address + size);
+    fake::each_alias(address, address + size, expect_unused);
     live_[address] = {size, own.id};
     launch(own, address, size);
   }
@@ -178,7 +197,13 @@ class Model {
     if (queue != machine.queues.end() && below(4)) launch(queue->second, block->first, block->second.size);
     EXPECT(allocator_.free(block->first) == block->second.size, "free did not know its block");
     EXPECT(allocator_.free(block->first) == 0, "freed a block twice");
+    freed_ = {block->first, block->second.size};
     live_.erase(block);
+  }
+
+  void end_cycle() {
+    while (live_.size() > 2) free();
+    trim();
   }
 
   void use_on_another_stream() {
@@ -250,8 +275,9 @@ class Model {
   std::mt19937_64 random_;
   DeviceAllocator allocator_;
   std::map<Address, Live> live_;
-  size_t limit_, favourite_ = 0;
-  bool arena_, peer_ = false;
+  std::pair<Address, size_t> freed_;
+  size_t limit_, favourite_ = 0, steps_ = 0;
+  bool arena_, cycles_, peer_ = false;
 };
 
 void run_random(size_t steps, uint64_t seed) {
@@ -264,10 +290,13 @@ void run_random(size_t steps, uint64_t seed) {
       model.step();
       model.check();
     }
-    std::printf("%s: %zu steps, %zu served, %zu refused, %ld pages moved\n", setup.name, share, model.served,
-                model.refused, model.moved());
+    std::printf("%s: %zu steps, %zu served, %zu refused, %lu second mappings\n", setup.name, share, model.served,
+                model.refused, machine.second_mappings);
     EXPECT(model.served > share / 10 && model.refused > 0,
            "the run never reached the limit, or never left it");
+    bool paged = setup.options.policy == Options::kArena && setup.options.backing != Options::kMalloc;
+    EXPECT(machine.second_mappings || !paged, "the run never moved a page");
+    EXPECT(machine.large_pages || !setup.cycles, "the run never used a large page");
     model.finish();
   }
 }

@@ -9,13 +9,13 @@ import pytest
 from binpool.alloc import toolchain
 
 CORE = Path(__file__).parents[2] / "native/core"  # the copy whose headers model.cpp includes
-SETUPS = 7
+SETUPS = 8
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("sanitizers", "runs"),
-    [("address,undefined", {"random": 14_000, "faults": 60}), ("thread", {"threads": 14_000})],
+    [("address,undefined", {"random": 16_000, "faults": 60}), ("thread", {"threads": 16_000})],
     ids=["address and undefined", "thread"],
 )
 def test_the_model(sanitizers, runs, tmp_path):

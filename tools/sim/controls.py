@@ -68,8 +68,9 @@ class Counters:
     computed_graphs: int  # executions that compute mode's reference evaluated: never torch's own
     handles_granted: int  # mappings that cuMemSetAccess covered: a driver's cost is per handle
     handles_unmapped: int
-    unsafe_unmaps: int  # made while a device with access still had a kernel or a copy pending
+    unsafe_unmaps: int  # made while a kernel or a copy that may use the address was pending
     refusals: int  # failed calls, other than for lack of memory
+    deadlocks: int  # waits for an endless hold
 
 
 def counters() -> Counters:
@@ -112,12 +113,15 @@ def failing(name: str, nth: int = 1, times: int = 1, code: int = 999) -> Iterato
 class Hold:
     """A kernel that runs until it is released, or until the host waits for it.
 
-    Whatever follows it stays pending. As a context manager it is released at the end of the block.
+    Whatever follows it stays pending. As a context manager it is released at the end of the block. An
+    `endless` one is like a collective that needs this thread: a call that waits for it fails, and so does
+    releasing it afterwards, in case that error was swallowed.
     """
 
-    def __init__(self, stream: int, device: int) -> None:
+    def __init__(self, stream: int, device: int, endless: bool = False) -> None:
         self._ticket = (c_uint64 * 2)()
-        _control("hold", c_void_p(stream), device, self._ticket)
+        self._deadlocks = counters().deadlocks if endless else None
+        _control("hold", c_void_p(stream), device, endless, self._ticket)
 
     def _update(self, release: bool) -> bool:
         running = c_int()
@@ -130,6 +134,8 @@ class Hold:
 
     def release(self) -> None:
         self._update(release=True)
+        if self._deadlocks not in (None, counters().deadlocks):
+            raise AssertionError("Deadlock: the host waited for an endless kernel.")
 
     def __enter__(self) -> Hold:
         return self
@@ -138,11 +144,11 @@ class Hold:
         self.release()
 
 
-def hold(stream: Any = 0, device: int = 0) -> Hold:
+def hold(stream: Any = 0, device: int = 0, endless: bool = False) -> Hold:
     """Keep a stream busy: torch's, cuda-python's or a handle. `device` says whose stream 0 is."""
     if hasattr(stream, "cuda_stream"):
-        return Hold(stream.cuda_stream, stream.device_index)
-    return Hold(int(stream), device)
+        return Hold(stream.cuda_stream, stream.device_index, endless)
+    return Hold(int(stream), device, endless)
 
 
 def drain() -> None:

@@ -1,0 +1,55 @@
+#include "retired.h"
+
+namespace binpool {
+
+void Retired::unmap_finished(const Lane& lane, const size_t* page_sizes, const Vacate& vacate) {
+  if (!bytes_ || !books_.fence.has_events()) return;
+  Gpu::Quiet quiet(books_.gpu);
+  if (!quiet || is_capturing(lane.handle)) return;
+  while (batch_finished()) {
+    unmap_batch(page_sizes, vacate);
+    if (unwatched_.empty()) return;
+    batch_.swap(unwatched_);
+    watches_.push_back({books_.gpu.index(), nullptr});
+    for (int peer : books_.peers) watches_.push_back({peer, nullptr});
+  }
+}
+
+void Retired::unmap_all(const Drained&, const size_t* page_sizes, const Vacate& vacate) {
+  for (auto [device, event] : std::exchange(watches_, {})) {
+    if (event) Gpu::at(device).recycle(event);
+  }
+  unmap_batch(page_sizes, vacate);
+  batch_.swap(unwatched_);
+  unmap_batch(page_sizes, vacate);
+}
+
+bool Retired::batch_finished() {
+  Counts& counts = books_.ledger.counts;
+  for (size_t i = watches_.size(); i--;) {
+    auto& [device, event] = watches_[i];
+    Gpu& gpu = Gpu::at(device);
+    Gpu::Quiet quiet(gpu);
+    if (!quiet) continue;
+    Gpu::Scope scope(gpu);
+    if (!event) ++counts.event_calls, event = gpu.record_context();
+    if (++counts.event_calls, !Gpu::finished(event)) continue;
+    gpu.recycle(event);
+    watches_.erase(watches_.begin() + i);
+  }
+  return watches_.empty();
+}
+
+void Retired::unmap_batch(const size_t* page_sizes, const Vacate& vacate) {
+  for (; !batch_.empty(); batch_.pop_back()) {
+    Block* block = batch_.back();
+    for (size_t page = page_sizes[block->heap]; unmapped_ < block->size; unmapped_ += page) {
+      books_.count_call();
+      CU_CHECK(cuMemUnmap, block->address + unmapped_, page);
+    }
+    bytes_ -= std::exchange(unmapped_, 0);
+    vacate(block);
+  }
+}
+
+}  // namespace binpool

@@ -1,0 +1,117 @@
+// torch's own settings, where they bear on us: PYTORCH_ALLOC_CONF, the same at run time, and NCCL's hook.
+#include <c10/cuda/CUDAAllocatorConfig.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "adapter.h"
+
+namespace binpool {
+namespace {
+
+thread_local bool parsing_settings = false;
+enum Choice { kUnsaid, kExpandable, kPlain };
+std::atomic<Choice> chosen_at_run_time{kUnsaid};
+
+std::string lowered(const char* text) {
+  std::string result;
+  for (; text && *text; ++text) {
+    if (!std::isspace(static_cast<unsigned char>(*text))) result += std::tolower(static_cast<unsigned char>(*text));
+  }
+  return result;
+}
+
+Choice choice_in(const char* settings) {
+  constexpr std::string_view kKey = "expandable_segments:";
+  std::string text = lowered(settings);
+  size_t at = text.rfind(kKey);
+  return at == text.npos ? kUnsaid : text.compare(at + kKey.size(), 5, "false") ? kExpandable : kPlain;
+}
+
+bool plain_segments_chosen() {
+#ifdef TORCH_HAS_SETTINGS_HOOK
+  std::string latest = c10::CachingAllocator::AcceleratorAllocatorConfig::last_allocator_settings();
+#else
+  std::string latest = torch_alloc::CUDAAllocatorConfig::last_allocator_settings();
+#endif
+  const char* variable = std::getenv("PYTORCH_CUDA_ALLOC_CONF");
+  if (!variable) variable = std::getenv("PYTORCH_ALLOC_CONF");
+  for (Choice choice : {chosen_at_run_time.load(), choice_in(latest.c_str()), choice_in(variable)}) {
+    if (choice != kUnsaid) return choice == kPlain;
+  }
+  return false;
+}
+
+// NCCL's hook registers every segment with the network, and would not hear of a page that moves.
+const char* registration_hook() {
+  for (const char* name :
+       {"TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"}) {
+    std::string value = lowered(std::getenv(name));
+    for (const char* yes : {"1", "y", "yes", "t", "true"}) {
+      if (value == yes) return name;
+    }
+  }
+  return nullptr;
+}
+
+bool pages_were_asked_for() { return state().options.backing == Options::kPages || state().options.page_size; }
+
+bool pages_in_use() {
+  bool any = false;
+  each_core([&](int, Core& core) { any |= core.uses_pages(); });
+  return any;
+}
+
+}  // namespace
+
+const char* reason_against_pages() {
+  if (const char* hook = registration_hook()) return hook;
+  return !pages_were_asked_for() && plain_segments_chosen() ? "expandable_segments:False" : nullptr;
+}
+
+void refuse_late_registration() {
+  const char* hook = registration_hook();
+  TORCH_CHECK(!hook || !pages_in_use(), hook,
+              " registers memory that must not move, but was set after binpool had put CUDA tensors on pages. "
+              "Set it before the first CUDA tensor, or use binpool.alloc.install(backing=\"malloc\").");
+}
+
+// torch holds `backend:native` against the allocator's name.
+Adapter::ParsingSettings::ParsingSettings() { parsing_settings = true; }
+Adapter::ParsingSettings::~ParsingSettings() { parsing_settings = false; }
+std::string Adapter::name() { return parsing_settings ? original_.name() : CUDAPluggableAllocator::name(); }
+
+void Adapter::follow_settings() {
+#ifdef TORCH_HAS_SETTINGS_HOOK
+  auto& hook = c10::CachingAllocator::AcceleratorAllocatorConfig::getConfigParserHook();
+  hook = [this, theirs = hook](const std::string& settings) {
+    if (ParsingSettings parsing; theirs) theirs(settings);
+    apply_limits();
+    Choice choice = choice_in(settings.c_str());
+    if (choice != kUnsaid) chosen_at_run_time = choice;
+    if (choice == kPlain && !pages_were_asked_for() && pages_in_use()) {
+      state().warn(
+          "expandable_segments:False comes too late for binpool, which has put CUDA tensors on mapped pages and "
+          "will go on doing so. Set it before the first CUDA tensor, or use binpool.alloc.install(backing=\"malloc\").");
+    }
+  };
+#endif
+}
+
+// Set at run time, the fraction counts only together with throw_on_cudamalloc_oom.
+size_t Adapter::rejection_limit([[maybe_unused]] Device device) {
+#ifdef TORCH_HAS_REJECTION_OBSERVER
+  using Config = torch_alloc::CUDAAllocatorConfig;
+  if (Config::throw_on_cudamalloc_oom()) return Config::per_process_memory_fraction() * total_bytes(device);
+#endif
+  return kNoLimit;
+}
+
+void Adapter::apply_limits() {
+  for (int device = 0; device < state().device_count; ++device) {
+    size_t limit = std::min(size_t(fraction_limits_[device]), rejection_limit(device));
+    if (limit != kNoLimit || existing_core(device)) core_of(device).set_limit(limit);
+  }
+}
+
+}  // namespace binpool
