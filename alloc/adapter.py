@@ -54,7 +54,11 @@ _overridable = False
 
 
 def feature_flags(include: Path) -> list[str]:
-    headers = ("c10/cuda/CUDACachingAllocator.h", "c10/cuda/CUDAAllocatorConfig.h", "c10/core/AllocatorConfig.h")
+    headers = (
+        "c10/cuda/CUDACachingAllocator.h",
+        "c10/cuda/CUDAAllocatorConfig.h",
+        "c10/core/AllocatorConfig.h",
+    )
     text = "".join((include / header).read_text() for header in headers)
     return [f"-DTORCH_HAS_{macro}" for macro, sign in _FEATURES.items() if re.search(sign, text)]
 

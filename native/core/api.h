@@ -165,8 +165,8 @@ class Core {
   // Counts an out-of-memory error, tells the observer and explains it.
   virtual void give_up(size_t size, Stream stream, Shortage& shortage) noexcept = 0;
 
-  // `ask` is called under the lock, at the first request. It returns the name of a setting that forbids pages,
-  // or null.
+  // `ask` is called under the lock, at the first request. It returns the name of a setting that forbids
+  // pages, or null.
   virtual void ask_before_using_pages(const char* (*ask)()) noexcept = 0;
   virtual bool uses_pages() noexcept = 0;
 

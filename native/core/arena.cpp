@@ -16,9 +16,13 @@ bool is_idle_in(const Block* block, const Lane* lane) {
 
 Block* Arena::split(Block* block, size_t size) {
   Block* upper = books_.blocks.make();
-  *upper = *block;
-  upper->address += size;
-  upper->size -= size;
+  upper->address = block->address + size;
+  upper->size = block->size - size;
+  upper->after = block->after;
+  upper->lane = block->lane;
+  upper->freed_at = block->freed_at;
+  upper->heap = block->heap;
+  upper->state = block->state;
   upper->before = block;
   if (upper->after) upper->after->before = upper;
   block->after = upper;
@@ -80,7 +84,7 @@ Block* Arena::place(const Bins& bins, Heap heap, size_t size, size_t probes) con
   Block* block = bins.find(size, probes);
   // A block that would fill under half of its best fit goes as low as it can instead. If it lives long, it
   // then splits no stretch that a later, larger request needs whole.
-  bool loose_fit = block && heap != kSmallHeap && block->size > 2 * size;
+  bool loose_fit = block && heap >= kLargeHeap && block->size > 2 * size;
   return loose_fit ? bins.lowest_from(block, kLowProbes) : block;
 }
 

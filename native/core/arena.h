@@ -47,9 +47,7 @@ class Arena : public Policy {
     size_t loose_bytes = 0, longest = 0;
   };
 
-  Heap heap_of(size_t size) const {
-    return size <= kSmallBytes ? kSmallHeap : size <= medium_bytes_ ? kMediumHeap : kLargeHeap;
-  }
+  Heap heap_of(size_t size) const { return Heap((size > kSmallBytes) + (size > medium_bytes_)); }
 
   // Idle memory in one block, that could leave its address.
   struct Loose {

@@ -1,7 +1,7 @@
 // Where the arena looks when a stream's own blocks do not fit.
 //
-// A search looks at a bounded number of blocks. What makes that enough is the sweep: blocks that the fence has
-// cleared move to the common lane, and merge there. A sweep visits a block at most twice for each free.
+// A search looks at a bounded number of blocks. What makes that enough is the sweep: blocks that the fence
+// has cleared move to the common lane, and merge there. A sweep visits a block at most twice for each free.
 #include <tuple>
 
 #include "arena.h"
@@ -124,7 +124,8 @@ bool Arena::sweep(Heap heap, const Lane* except) {
 void Arena::unite(const Lane* lane) {
   for (Heap heap : kHeaps) {
     const std::vector<Lane*>& owners = books_.lanes.owners(heap);
-    bool alone = owners.size() == 1 && (!lane || owners[0] == lane) && books_.lanes.common.bins[heap]->empty();
+    bool alone =
+        owners.size() == 1 && (!lane || owners[0] == lane) && books_.lanes.common.bins[heap]->empty();
     if (!alone) sweep(heap, nullptr);
   }
 }
@@ -142,7 +143,9 @@ bool Arena::worth_waiting(size_t request) const {
 }
 
 Arena::Prospect Arena::prospect() const {
-  auto unused = [](const Block* block) { return block && block->has_memory() && block->state != Block::kLive; };
+  auto unused = [](const Block* block) {
+    return block && block->has_memory() && block->state != Block::kLive;
+  };
   Prospect found;
   each_chain([&](const Block* block) {
     for (; block; block = block->after) {

@@ -20,23 +20,23 @@ class Bins {
 
   bool empty() const { return !summary_; }
 
+  // Whether a list is empty cannot be predicted, so these two have no branch.
   void insert(Block* block, unsigned bin) {
     block->bin = bin;
-    block->previous = nullptr;
+    block->link = &heads_[bin];
     block->next = heads_[bin];
-    if (block->next) block->next->previous = block;
+    or_nobody(block->next)->link = &block->next;
     heads_[bin] = block;
     words_[bin / 64] |= uint64_t{1} << bin % 64;
     summary_ |= 1u << bin / 64;
   }
 
   void remove(Block* block) {
-    if (block->next) block->next->previous = block->previous;
-    if (block->previous) {
-      block->previous->next = block->next;
-    } else if (unsigned bin = block->bin; !(heads_[bin] = block->next)) {
-      if (!(words_[bin / 64] &= ~(uint64_t{1} << bin % 64))) summary_ &= ~(1u << bin / 64);
-    }
+    unsigned bin = block->bin;
+    *block->link = block->next;
+    or_nobody(block->next)->link = block->link;
+    words_[bin / 64] &= ~(uint64_t{!heads_[bin]} << bin % 64);
+    summary_ &= ~(uint32_t{!words_[bin / 64]} << bin / 64);
   }
 
   // The smallest block that fits, the lowest among equals, looking at `probes` blocks of a bin at most.
@@ -93,6 +93,11 @@ class Bins {
   size_t loose_bytes = 0;  // of these blocks, what could leave its address: see `Arena::loose_part`
 
  private:
+  Block* or_nobody(Block* block) {
+    uintptr_t address = reinterpret_cast<uintptr_t>(block);
+    return reinterpret_cast<Block*>(address | (reinterpret_cast<uintptr_t>(&nobody_) & -uintptr_t{!address}));
+  }
+
   static bool tighter(const Block* a, const Block* b) {
     return a->size != b->size ? a->size < b->size : a->address < b->address;
   }
@@ -108,6 +113,7 @@ class Bins {
   uint32_t summary_ = 0;
   uint64_t words_[17] = {};  // the last stays empty, for a search that starts past the end
   Block* heads_[kFrontier + 1] = {};
+  Block nobody_{};  // takes the writes that are meant for the block after the last
 };
 
 }  // namespace binpool

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "api.h"
+#include "records.h"
 
 namespace binpool {
 
@@ -40,8 +41,8 @@ struct alignas(64) Block {
   Block *before, *after;  // by address; null at the ends of a range or segment
   Lane* lane;             // the stream that may use it at once
   union {
-    struct {  // idle or vacant: its bin's list
-      Block *next, *previous;
+    struct {                // idle or vacant: its bin's list
+      Block *next, **link;  // `link` is the pointer to this block
     };
     struct {  // live or pending
       size_t requested;
@@ -83,18 +84,19 @@ class BlockPool {
     spare_ = block;
   }
 
-  size_t capacity() const { return slabs_.size() * kSlab; }
+  size_t capacity() const { return capacity_; }
 
  private:
-  static constexpr size_t kSlab = 256;
-
   __attribute__((noinline)) void refill() {
-    slabs_.push_back(std::make_unique<Block[]>(kSlab));
-    for (size_t i = kSlab; i--;) drop(&slabs_.back()[i]);
+    size_t count = capacity_ < 4096 ? 256 : kHugePage / sizeof(Block);
+    slabs_.push_back(make_records<Block>(count));
+    capacity_ += count;
+    while (count--) drop(&slabs_.back()[count]);
   }
 
   Block* spare_ = nullptr;
-  std::vector<std::unique_ptr<Block[]>> slabs_;
+  size_t capacity_ = 0;
+  std::vector<Records<Block>> slabs_;
 };
 
 }  // namespace binpool

@@ -75,6 +75,7 @@ size_t DeviceAllocator::free(Address address) noexcept {
   Guard guard(lock_);
   Block* block = live_.remove(address);
   if (!block) return 0;
+  __builtin_prefetch(block->before, 1), __builtin_prefetch(block->after, 1);
   size_t size = block->requested;
   books_.ledger.freed(*block);
   block->waits ? retire(block) : release(block);
@@ -139,7 +140,8 @@ Block* DeviceAllocator::search_twice(Lane& lane, size_t size) {
 // Everything that calls the driver, cheapest first.
 Block* DeviceAllocator::search(Lane& lane, size_t size) {
   Block* block = grow(lane, size);
-  if (!block && !is_capturing(lane.handle) && policy_->worth_waiting(size)) block = wait_and_search(lane, size);
+  if (!block && !is_capturing(lane.handle) && policy_->worth_waiting(size))
+    block = wait_and_search(lane, size);
   return block ? block : policy_->borrow(lane, size);
 }
 

@@ -115,15 +115,15 @@ Gauges Ledger::Tally::gauges() const {
 
 Stats Ledger::since_creation() const {
   Tally all = all_;
-  all.added = {small_.added.bytes + large_.added.bytes, requests(),
-               small_.added.requested + large_.added.requested};
-  return {all.gauges(), small_.gauges(), large_.gauges(), counts};
+  all.added = {parts_[0].added.bytes + parts_[1].added.bytes, requests(),
+               parts_[0].added.requested + parts_[1].added.requested};
+  return {all.gauges(), parts_[0].gauges(), parts_[1].gauges(), counts};
 }
 
 Stats Ledger::totals() const {
   Stats sum = since_creation();
   for (Gauges Stats::* part : {&Stats::all, &Stats::small, &Stats::large}) {
-#define X(name)                                       \
+#define X(name)                                           \
   (sum.*part).name.added -= (at_reset_.*part).name.added; \
   (sum.*part).name.at_reset = (at_reset_.*part).name.now;
     BINPOOL_GAUGES(X)
@@ -137,7 +137,7 @@ Stats Ledger::totals() const {
 }
 
 void Ledger::reset_peaks() {
-  for (Tally* tally : {&all_, &small_, &large_}) {
+  for (Tally* tally : {&all_, &parts_[0], &parts_[1]}) {
     for (Level* level : {&tally->live_bytes, &tally->live_blocks, &tally->requested_bytes}) {
       level->restart(Level::kUser);
     }

@@ -88,7 +88,7 @@ class Ledger {
   size_t guest_idle_bytes() const { return less(guest_held_, guest_active_); }
   // Idle or pending, and not a guest's.
   size_t unused_bytes() const { return less(held_bytes(), live_bytes() + guest_idle_bytes()); }
-  int64_t requests() const { return small_.added.blocks + large_.added.blocks; }
+  int64_t requests() const { return parts_[0].added.blocks + parts_[1].added.blocks; }
   // The peak of live bytes since the last call.
   int64_t restart_recent_peak() { return all_.live_bytes.restart(Level::kOwn); }
 
@@ -112,8 +112,8 @@ class Ledger {
     Gauges gauges() const;
   };
 
-  Tally& part(Heap heap) { return heap == kSmallHeap ? small_ : large_; }
-  Tally& part(size_t size) { return size <= kSmallBytes ? small_ : large_; }
+  Tally& part(Heap heap) { return parts_[heap != kSmallHeap]; }
+  Tally& part(size_t size) { return parts_[size > kSmallBytes]; }
 
   void count_allocated(size_t size, size_t requested) {
     Tally& own = part(size);
@@ -141,8 +141,8 @@ class Ledger {
   void add_guest_segment(Span span, Address begin, Address end);
   void remove_guest_segments(Address begin, Address end);
 
-  Tally all_, small_, large_;
-  Stats at_reset_;  // of the totals
+  Tally all_, parts_[2];  // the small blocks, and the others
+  Stats at_reset_;        // of the totals
   int device_;
   size_t guest_held_ = 0, guest_active_ = 0;
   std::map<Address, Span> guest_blocks_, guest_segments_;

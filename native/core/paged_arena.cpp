@@ -97,7 +97,8 @@ class PagedArena final : public Arena {
       books_.blocks.drop(first);
       range = ranges_.erase(range);
     }
-    if (!books_.options.page_size) books_.cycle.trimmed(books_.ledger, held - books_.held(), books_.room(true));
+    if (!books_.options.page_size)
+      books_.cycle.trimmed(books_.ledger, held - books_.held(), books_.room(true));
   }
 
   void add_peer(int device) override {
@@ -196,7 +197,8 @@ class PagedArena final : public Arena {
     for (const Loose& offer : offers) {
       for (Address top = offer.part.end; count && top > offer.part.begin; top -= page) {
         if ((top > site.pages.begin && top <= site.pages.end) || !pages.movable(top - page)) continue;
-        bool adjacent = !donors.empty() && donors.back().block == offer.block && donors.back().part.begin == top;
+        bool adjacent =
+            !donors.empty() && donors.back().block == offer.block && donors.back().part.begin == top;
         if (!adjacent) donors.push_back({offer.block, {top, top}});
         donors.back().part.begin -= page;
         --count;

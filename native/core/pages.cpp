@@ -13,7 +13,8 @@ rlim_t raise_file_limit() {
   rlimit files{};
   getrlimit(RLIMIT_NOFILE, &files);
   rlimit raised{files.rlim_max, files.rlim_max};
-  return files.rlim_cur == files.rlim_max || setrlimit(RLIMIT_NOFILE, &raised) ? files.rlim_cur : files.rlim_max;
+  return files.rlim_cur == files.rlim_max || setrlimit(RLIMIT_NOFILE, &raised) ? files.rlim_cur
+                                                                               : files.rlim_max;
 }
 
 bool files_run_out() {
@@ -118,8 +119,10 @@ int Pages::export_page(Address address) {
   books_.count_call();
   cu::Result result = driver.cuMemExportToShareableHandle(&file, page.handle, cu::kFileDescriptor, 0);
   if (result && files_run_out()) {
-    throw Failure(Status::kInvalid, "each shared page keeps a file open, and this process has reached its "
-                                    "hard limit of " + std::to_string(limit) + " open files (ulimit -Hn)");
+    throw Failure(Status::kInvalid,
+                  "each shared page keeps a file open, and this process has reached its "
+                  "hard limit of " +
+                      std::to_string(limit) + " open files (ulimit -Hn)");
   }
   check(result, "cuMemExportToShareableHandle");
   return page.descriptor = set_aside(file);

@@ -86,7 +86,8 @@ class Policy {
   virtual Block* reuse(Lane& lane, size_t request) = 0;  // any idle memory that the fence allows
   virtual Block* grow(Lane& lane, size_t request, bool sparing) = 0;
   virtual bool worth_waiting(size_t request) const = 0;
-  virtual void unite(const Lane*) {}  // after a wait: puts all idle memory in reach of the lane, if one is given
+  virtual void unite(const Lane*) {
+  }  // after a wait: puts all idle memory in reach of the lane, if one is given
   virtual Block* reclaim(Lane& lane, size_t request, const Drained&) = 0;  // at the cost of idle memory
   virtual Block* borrow(Lane&, size_t) { return nullptr; }                 // from any heap
 

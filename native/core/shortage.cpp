@@ -19,7 +19,8 @@ struct Setting {
   bool capturing, mapping_refused;
 };
 
-// Names what would have to change for the job to go on, which is not always what stands in this request's way.
+// Names what would have to change for the job to go on, which is not always what stands in this request's
+// way.
 Diagnosis diagnose(const Shortage& s, const Setting& setting) {
   if (s.request > s.total) return {"request", "the request alone is larger than the card. Check its shape."};
   size_t wanted = s.live + s.request, card = less(s.total, s.foreign), capacity = std::min(card, s.limit);
@@ -27,8 +28,9 @@ Diagnosis diagnose(const Shortage& s, const Setting& setting) {
   // No allocator wastes nothing, so the last few percent cannot be had by wasting less.
   bool full = wanted > capacity - capacity / 32;
   if (setting.mapping_refused && !full) {
-    return {"driver", "the driver has memory free, but refused to map it. Check the "
-                      "address-space limit (ulimit -v), or try backing=malloc."};
+    return {"driver",
+            "the driver has memory free, but refused to map it. Check the "
+            "address-space limit (ulimit -v), or try backing=malloc."};
   }
   if (wanted <= capacity && setting.in_pools >= std::max(s.idle / 2, capacity / 128)) {
     return {"pool", format_size(setting.in_pools) +

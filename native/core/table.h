@@ -1,7 +1,9 @@
 // Live blocks by address: open addressing with linear probing, at most a quarter full.
+//
+// The newest block waits outside until the next insert, and meanwhile its slot is fetched from memory.
 #pragma once
 
-#include <vector>
+#include <utility>
 
 #include "block.h"
 
@@ -9,9 +11,11 @@ namespace binpool {
 
 class Table {
  public:
-  size_t size() const { return count_; }
+  size_t size() const { return count_ + bool(newest_.block); }
 
-  Block* find(Address address) const { return slots_[seek(address)].block; }
+  Block* find(Address address) const {
+    return address == newest_.address ? newest_.block : slots_[seek(address)].block;
+  }
 
   // Makes sure that the next insert cannot fail.
   void reserve() {
@@ -19,11 +23,13 @@ class Table {
   }
 
   void insert(Block* block) {
-    slots_[seek(block->address)] = {block->address, block};
-    ++count_;
+    __builtin_prefetch(&slots_[home(block->address)], 1);
+    if (newest_.block) slots_[seek(newest_.address)] = newest_, ++count_;
+    newest_ = {block->address, block};
   }
 
   Block* remove(Address address) {
+    if (address == newest_.address) return std::exchange(newest_, {}).block;
     size_t hole = seek(address);
     Block* block = slots_[hole].block;
     if (!block) return nullptr;
@@ -41,8 +47,9 @@ class Table {
 
   template <class Visit>
   void each(Visit visit) const {
-    for (const Slot& slot : slots_) {
-      if (slot.block) visit(slot.block);
+    if (newest_.block) visit(newest_.block);
+    for (size_t i = 0; i <= mask_; ++i) {
+      if (slots_[i].block) visit(slots_[i].block);
     }
   }
 
@@ -64,16 +71,17 @@ class Table {
   }
 
   __attribute__((noinline)) void enlarge() {
-    std::vector<Slot> old(slots_.size() * 2);
-    old.swap(slots_);
-    mask_ = slots_.size() - 1;
-    for (const Slot& slot : old) {
-      if (slot.block) slots_[seek(slot.address)] = slot;
+    size_t count = mask_ + 1;
+    Records<Slot> old = std::exchange(slots_, make_records<Slot>(2 * count));
+    mask_ = 2 * count - 1;
+    for (size_t i = 0; i < count; ++i) {
+      if (old[i].block) slots_[seek(old[i].address)] = old[i];
     }
   }
 
+  Slot newest_{};
   size_t count_ = 0, mask_ = 1023;
-  std::vector<Slot> slots_ = std::vector<Slot>(1024);
+  Records<Slot> slots_ = make_records<Slot>(mask_ + 1);
 };
 
 }  // namespace binpool

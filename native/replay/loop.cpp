@@ -55,7 +55,7 @@ class Player {
   }
 
   // Returns how many instructions ran before memory ran out.
-  size_t play() {
+  size_t play(void (*after_step)() = nullptr) {
     auto* allocator = c10::cuda::CUDACachingAllocator::get();
     int current = -1;
     for (const Instruction& each : program_.instructions) {
@@ -76,6 +76,7 @@ class Player {
           break;
         case kStep:
           c10::cuda::device_synchronize();
+          if (after_step) after_step();
           break;
       }
     }
@@ -141,8 +142,10 @@ const char* guarded(Body body) {
 }  // namespace
 
 // The blocks that the program leaves live stay so: freeing them would count as its driver calls.
-extern "C" const char* binpool_replay_once(const Instruction* instructions, size_t count, size_t* completed) {
-  return guarded([&] { *completed = (new Player(*new Program({instructions, count}), true))->play(); });
+extern "C" const char* binpool_replay_once(const Instruction* instructions, size_t count,
+                                           void (*after_step)(), size_t* completed) {
+  return guarded(
+      [&] { *completed = (new Player(*new Program({instructions, count}), true))->play(after_step); });
 }
 
 // In each pass, each thread plays its own copy `repeats` times, on streams of its own.

@@ -223,7 +223,8 @@ CUresult cuStreamSynchronize(CUstream handle) {
   });
 }
 
-// Submits a kernel that runs until it is released or, unless `endless`, the host waits for it. `ticket` names it.
+// Submits a kernel that runs until it is released or, unless `endless`, the host waits for it. `ticket` names
+// it.
 int binpool_sim_hold(CUstream handle, int device, int endless, void* ticket) {
   return control([&] {
     initialize();
@@ -240,7 +241,8 @@ int binpool_sim_hold(CUstream handle, int device, int endless, void* ticket) {
 int binpool_sim_held(const void* given, int release, int* still_held) {
   const auto* ticket = static_cast<const Prefix*>(given);
   return control([&] {
-    if (release) std::erase(ticket->stream->holds, ticket->count), std::erase(ticket->stream->endless, ticket->count);
+    if (release)
+      std::erase(ticket->stream->holds, ticket->count), std::erase(ticket->stream->endless, ticket->count);
     *still_held = std::ranges::count(ticket->stream->holds, ticket->count);
   });
 }

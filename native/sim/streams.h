@@ -40,7 +40,7 @@ struct Stream {
   uint64_t asked = 0;        // `submitted` at the last query
   std::vector<uint64_t> holds = {};
   std::vector<uint64_t> endless = {};  // the holds that no wait ends
-  Work awaited = {};  // other streams' work that comes before anything submitted now
+  Work awaited = {};                   // other streams' work that comes before anything submitted now
   bool listed_busy = false;
   Capture* capture = nullptr;
   uint64_t captured = 0;  // nodes recorded from this stream in its capture

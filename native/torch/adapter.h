@@ -143,6 +143,7 @@ class Adapter final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggableA
   void* serve_after_refusal(size_t size, Stream stream, Status& status);
   void* serve_uncached(size_t size, Stream stream);
   [[noreturn]] void raise_out_of_memory(size_t size, Stream stream);
+  void release_with_detours(void* pointer);
   void release_foreign(void* pointer);
 
   size_t total_bytes(Device device);

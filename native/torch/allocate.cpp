@@ -13,13 +13,16 @@ namespace {
 thread_local int last_device = 0;  // where this thread's last free was found
 
 // torch numbers its own streams 0 or odd; an external stream's number is its handle.
-Stream describe(c10::cuda::CUDAStream stream) {
-  return {stream.stream(), stream.device_index(), stream.id() == 0 || (stream.id() & 1)};
+inline Stream describe(c10::cuda::CUDAStream stream) {
+  return {stream.id() ? stream.stream() : nullptr, stream.device_index(),
+          stream.id() == 0 || (stream.id() & 1)};
 }
 
-Stream current_stream() {
+__attribute__((noinline)) void raise_cuda_error(cudaError_t error) { C10_CUDA_CHECK(error); }
+
+inline Stream current_stream() {
   c10::DeviceIndex device = 0;
-  C10_CUDA_CHECK(c10::cuda::GetDevice(&device));
+  if (cudaError_t error = c10::cuda::GetDevice(&device)) raise_cuda_error(error);  // the macro costs 8 ns
   return describe(c10::cuda::getCurrentCUDAStream(device));
 }
 
@@ -43,19 +46,26 @@ void* announce(void* pointer, size_t size, Stream stream) {
   return pointer;
 }
 
-// Returns the size that was asked for, or 0 if no core owns `pointer`.
-size_t free_in_core(void* pointer) {
-  int& device = last_device;
-  auto free_on = [&](int candidate) {
-    Core* core = existing_core(candidate);
-    return core ? core->free(reinterpret_cast<Address>(pointer)) : 0;
-  };
-  size_t size = free_on(device);
-  for (int candidate = 0, tried = device; !size && candidate < state().device_count; ++candidate) {
-    if (candidate != tried && (size = free_on(candidate))) device = candidate;
-  }
+size_t free_on(int device, void* pointer) {
+  Core* core = existing_core(device);
+  size_t size = core ? core->free(reinterpret_cast<Address>(pointer)) : 0;
   if (size && tools_watch()) tell_tools(pointer, -int64_t(round_up(size, kAlignment)), device);
   return size;
+}
+
+__attribute__((noinline)) size_t free_on_any(void* pointer) {
+  int& device = last_device;
+  size_t size = free_on(device, pointer);
+  for (int candidate = 0, tried = device; !size && candidate < state().device_count; ++candidate) {
+    if (candidate != tried && (size = free_on(candidate, pointer))) device = candidate;
+  }
+  return size;
+}
+
+// Returns the size that was asked for, or 0 if no core owns `pointer`.
+inline size_t free_in_core(void* pointer) {
+  int device = only_device.load(std::memory_order_relaxed);
+  return device >= 0 ? free_on(device, pointer) : free_on_any(pointer);
 }
 
 void run_free_memory_callbacks() {
@@ -67,7 +77,7 @@ void run_free_memory_callbacks() {
 
 // The fast path.
 
-c10::DataPtr Adapter::allocate(size_t size) {
+__attribute__((flatten)) c10::DataPtr Adapter::allocate(size_t size) {
   Stream stream = current_stream();
   return own(serve(size, stream), stream.device);
 }
@@ -90,10 +100,11 @@ inline void* Adapter::serve_from_core(size_t size, Stream stream) {
 
 void Adapter::raw_delete(void* pointer) {
   if (!pointer) return;
-  if (!detours.load(std::memory_order_relaxed)) {
-    if (!free_in_core(pointer)) release_foreign(pointer);
-    return;
-  }
+  if (detours.load(std::memory_order_relaxed)) return release_with_detours(pointer);
+  if (!free_in_core(pointer)) release_foreign(pointer);
+}
+
+__attribute__((noinline)) void Adapter::release_with_detours(void* pointer) {
   History::Stack stack(History::Level::ALL);
   if (size_t size = free_in_core(pointer)) {
     Caps::of_thread().refund(size);
@@ -102,7 +113,7 @@ void Adapter::raw_delete(void* pointer) {
   }
 }
 
-void Adapter::deleter(void* pointer) noexcept {
+__attribute__((flatten)) void Adapter::deleter(void* pointer) noexcept {
   try {
     adapter->raw_delete(pointer);
   } catch (const std::exception& error) {
@@ -126,7 +137,8 @@ c10::DataPtr Adapter::allocateWithAddress(size_t size, void* address) {
     return own(original_.allocateWithAddress(size, address).release_context(), stream.device);
   }
   auto wanted = reinterpret_cast<Address>(address);
-  TORCH_CHECK(wanted % kAlignment == 0, "The address ", address, " must be aligned to ", kAlignment, " bytes");
+  TORCH_CHECK(wanted % kAlignment == 0, "The address ", address, " must be aligned to ", kAlignment,
+              " bytes");
   Caps::of_thread().admit(size);
   if (listening()) ask_listeners_for_sites();
   History::Stack stack(History::Level::STATE);

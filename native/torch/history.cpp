@@ -130,7 +130,8 @@ void History::on(const Event& event) {
       return add(event.paged ? Entry::SEGMENT_MAP : Entry::SEGMENT_ALLOC, event.size);
     case Event::kUnmap:
       if (!context && !event.paged) context = found_in(segments_, event.address);
-      segments_.erase(segments_.lower_bound(event.address), segments_.lower_bound(event.address + event.size));
+      segments_.erase(segments_.lower_bound(event.address),
+                      segments_.lower_bound(event.address + event.size));
       return add(event.paged ? Entry::SEGMENT_UNMAP : Entry::SEGMENT_FREE, event.size);
     case Event::kOutOfMemory:
       return add(Entry::OOM, event.size);

@@ -16,7 +16,8 @@ std::atomic<Choice> chosen_at_run_time{kUnsaid};
 std::string lowered(const char* text) {
   std::string result;
   for (; text && *text; ++text) {
-    if (!std::isspace(static_cast<unsigned char>(*text))) result += std::tolower(static_cast<unsigned char>(*text));
+    if (!std::isspace(static_cast<unsigned char>(*text)))
+      result += std::tolower(static_cast<unsigned char>(*text));
   }
   return result;
 }
@@ -54,7 +55,9 @@ const char* registration_hook() {
   return nullptr;
 }
 
-bool pages_were_asked_for() { return state().options.backing == Options::kPages || state().options.page_size; }
+bool pages_were_asked_for() {
+  return state().options.backing == Options::kPages || state().options.page_size;
+}
 
 bool pages_in_use() {
   bool any = false;
@@ -71,9 +74,10 @@ const char* reason_against_pages() {
 
 void refuse_late_registration() {
   const char* hook = registration_hook();
-  TORCH_CHECK(!hook || !pages_in_use(), hook,
-              " registers memory that must not move, but was set after binpool had put CUDA tensors on pages. "
-              "Set it before the first CUDA tensor, or use binpool.alloc.install(backing=\"malloc\").");
+  TORCH_CHECK(
+      !hook || !pages_in_use(), hook,
+      " registers memory that must not move, but was set after binpool had put CUDA tensors on pages. "
+      "Set it before the first CUDA tensor, or use binpool.alloc.install(backing=\"malloc\").");
 }
 
 // torch holds `backend:native` against the allocator's name.
@@ -91,8 +95,10 @@ void Adapter::follow_settings() {
     if (choice != kUnsaid) chosen_at_run_time = choice;
     if (choice == kPlain && !pages_were_asked_for() && pages_in_use()) {
       state().warn(
-          "expandable_segments:False comes too late for binpool, which has put CUDA tensors on mapped pages and "
-          "will go on doing so. Set it before the first CUDA tensor, or use binpool.alloc.install(backing=\"malloc\").");
+          "expandable_segments:False comes too late for binpool, which has put CUDA tensors on mapped pages "
+          "and "
+          "will go on doing so. Set it before the first CUDA tensor, or use "
+          "binpool.alloc.install(backing=\"malloc\").");
     }
   };
 #endif

@@ -73,7 +73,8 @@ std::string lack_of_addresses(size_t card_bytes) {
   bool rationed = addresses.rlim_cur != RLIM_INFINITY;
   return "This process has reached the limit of its address space" +
          (rationed ? " (ulimit -v, " + format_size(addresses.rlim_cur) + ")" : "") + ": torch reserves " +
-         format_size(each) + " of it for each such tensor that is open. Keep fewer open, or share views of one. ";
+         format_size(each) +
+         " of it for each such tensor that is open. Keep fewer open, or share views of one. ";
 }
 
 }  // namespace
@@ -114,8 +115,8 @@ std::shared_ptr<void> Adapter::getIpcDevPtr(std::string handle) {
   } catch (const c10::Error& error) {
     if (!pages) throw;
     TORCH_CHECK(false, "Cannot open a CUDA tensor that another process shared as pages: ",
-                error.what_without_backtrace(), "\n", lack_of_addresses(total_bytes(c10::cuda::current_device())),
-                kUseMalloc);
+                error.what_without_backtrace(), "\n",
+                lack_of_addresses(total_bytes(c10::cuda::current_device())), kUseMalloc);
   }
 }
 

@@ -20,7 +20,7 @@ State& state() {
   return *instance;
 }
 
-Core& make_core(int device) {
+__attribute__((noinline)) Core& make_core(int device) {
   State& shared = state();
   TORCH_CHECK(device >= 0 && device < shared.device_count, "Invalid device argument ", device,
               ": did you call init?");
@@ -29,6 +29,7 @@ Core& make_core(int device) {
     Core* core = binpool_create(device, &shared.options);
     core->ask_before_using_pages(reason_against_pages);
     if (shared.watchers) core->observe(&broadcast);
+    only_device = shared.core_count++ ? -1 : device;
     cores[device] = core;
   }
   return *cores[device];

@@ -20,7 +20,7 @@ struct State {
   void (*warn)(const char*) = nullptr;             // gives a Python warning, so takes the GIL
   std::atomic<int> device_count{0};
   std::mutex mutex;
-  int watchers = 0;
+  int watchers = 0, core_count = 0;
 };
 
 State& state();
@@ -28,6 +28,7 @@ State& state();
 // How many reasons there are to leave the fast path: caps, open pools, watchers, caching turned off.
 inline std::atomic<int> detours{0};
 inline std::atomic<Core*> cores[kMaxDevices];
+inline std::atomic<int> only_device{-1};  // while just one has a core
 
 inline Core* existing_core(int device) { return cores[device].load(std::memory_order_acquire); }
 Core& make_core(int device);

@@ -11,17 +11,9 @@ from cuda.bindings import driver
 
 from binpool import alloc
 from binpool.tools import sim
-from support.memory import GIB, KIB, MIB, assert_books_right, block, extent, overlap
+from support.memory import GIB, KIB, MIB, block, extent, nothing_unsafe, overlap  # noqa: F401
 
 pytestmark = pytest.mark.device(memory="1GiB", fresh=True)
-
-
-@pytest.fixture(autouse=True)
-def nothing_unsafe():
-    yield
-    if alloc.installed():
-        assert_books_right()
-    assert sim.counters().unsafe_unmaps == 0
 
 
 def test_a_block_returns_to_its_own_stream_with_no_driver_call():

@@ -1,12 +1,13 @@
 """Options, and each way that installing can fail."""
 
+import ctypes
 import os
 
 import pytest
 import torch
 
 from binpool import alloc
-from binpool.alloc import adapter, options
+from binpool.alloc import adapter, options, toolchain
 from support.children import in_fork, run_script
 from support.memory import GIB, MIB, block
 
@@ -143,3 +144,15 @@ def test_variables_fill_in_what_keywords_leave_out():
         options.resolve({}, {"BINPOOL_LIMIT": "lots"})
     with pytest.raises(ValueError, match="Did you mean BINPOOL_LIMIT"):
         options.resolve({}, {"BINPOOL_LIMT": "1G", "BINPOOL_CACHE_DIR": "here"})
+
+
+@pytest.mark.parametrize("kept", [0, 0.01, 0.5, 0.9999])
+def test_a_cached_library_that_was_cut_short_is_built_again(kept, tmp_path, monkeypatch):
+    monkeypatch.setenv("BINPOOL_CACHE_DIR", str(tmp_path))
+    (source := tmp_path / "answer.cpp").write_text('extern "C" int answer() { return 42; }')
+    library = toolchain.build_library("answer.so", [source], [])
+    built, whole = library.stat().st_mtime_ns, library.read_bytes()
+    assert toolchain.build_library("answer.so", [source], []).stat().st_mtime_ns == built
+    library.write_bytes(whole[: int(kept * len(whole))])
+    assert toolchain.build_library("answer.so", [source], []).stat().st_size == len(whole)
+    assert ctypes.CDLL(library).answer() == 42

@@ -54,6 +54,43 @@ def test_idle_memory_between_live_blocks_is_named():
     assert cause == "idle" and "page_size" in message
 
 
+def test_a_card_that_is_nearly_all_live_blames_the_tensors():
+    kept = block(980 * MIB)
+    small = [block(MIB // 2) for _ in range(80)]
+    del small[::2]
+    message, cause = failure(10 * MIB)
+    assert cause == "live" and "20.00 MiB idle" in message and kept.numel()
+
+
+def test_advice_on_idle_memory_is_not_a_page_size_that_does_not_exist():
+    kept = [block(MIB) for _ in range(1000)]
+    del kept[::2]
+    message, cause = failure(100 * MIB)
+    assert cause == "idle" and "page_size" not in message and "gather" in message
+
+
+def test_idle_memory_in_a_pool_is_named_and_the_advice_works():
+    pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        block(700 * MIB)
+    message, cause = failure(500 * MIB)
+    assert cause == "pool" and "700.00 MiB of the idle memory lies in private pools (a MemPool" in message
+    del pool
+    assert block(500 * MIB).numel()
+
+
+@pytest.mark.parametrize("call", ["cuMemMap", "cuMemSetAccess"])
+def test_when_mapping_runs_out_idle_pages_go_back_and_it_is_tried_again(call):
+    kept = [block(100 * MIB) for _ in range(6)]
+    del kept[::2]
+    with sim.failing(call, code=2):
+        kept.append(block(200 * MIB))
+    assert sim.memory().used == alloc.stats().live_bytes == 500 * MIB and not alloc.stats().ooms
+    with sim.failing(call, times=10**6, code=2):
+        assert failure(300 * MIB)[1] == "driver"
+    assert block(524 * MIB).numel()
+
+
 def test_pending_memory_during_a_capture_is_named():
     kept = [block(900 * MIB)]
     kept[0].record_stream(torch.cuda.Stream())

@@ -8,7 +8,8 @@ import torch
 from torch.cuda import _memory_viz as viewer
 from torch.cuda import memory
 
-from support.children import as_under_torch
+from binpool import alloc
+from support.children import as_under_torch, in_fork
 from support.memory import MIB, block
 
 pytestmark = pytest.mark.device(allocator="torch")
@@ -106,3 +107,55 @@ def test_pools_and_out_of_memory_share_one_history():
         return sorted(event[:2] for event in block_events(snapshot) if event[1]), pools
 
     assert as_under_torch(program) == ([("alloc", MIB), ("alloc", 2 * MIB), ("oom", 1 << 40)], [False, True])
+
+
+@pytest.mark.device(memory="1GiB")
+@pytest.mark.parametrize("context", ["all", "alloc"])
+def test_entries_their_order_and_their_stacks_are_torchs(context):
+    def empty():
+        torch.cuda.empty_cache()
+
+    def used_elsewhere(mib, side):  # on one stream: torch takes several in no fixed order
+        block(mib * MIB).record_stream(side)
+
+    def program():
+        side = torch.cuda.Stream()
+        memory._record_memory_history(context=context, stacks="python")
+        for mib in (30, 40, 50):
+            used_elsewhere(mib, side)
+        torch.cuda.synchronize()
+        scratch()
+        used_elsewhere(60, side)
+        empty()
+        block(700 * MIB)
+        pool = torch.cuda.MemPool()
+        for size in range(1000, 1020):
+            with torch.cuda.use_mem_pool(pool):
+                block(size), block(600 * MIB)
+            scratch()
+        with torch.cuda.use_mem_pool(pool), pytest.raises(torch.OutOfMemoryError):
+            block(2000 * MIB)
+        kept = weights()
+        memory._snapshot()
+        snapshot = memory._snapshot()
+        returned = [
+            e for e in snapshot["device_traces"][0] if e["action"] in ("segment_free", "segment_unmap")
+        ]
+        events = [event for event in block_events(snapshot) if event[0] != "snapshot"]
+        return events, context != "all" or caller(returned[0]), kept.numel()
+
+    events, returned_by, _ = as_under_torch(program)
+    assert [size for action, size, _ in events if action == "oom"] == [2000 * MIB]
+    assert returned_by in (True, "empty")
+
+
+def test_a_stretch_of_pages_is_one_entry():
+    def program():
+        alloc.install()
+        memory._record_memory_history(stacks="python")
+        block(100 * MIB)
+        torch.cuda.empty_cache()
+        trace = memory._snapshot()["device_traces"][0]
+        return [(e["action"], e["size"]) for e in trace if e["action"].startswith("segment")]
+
+    assert in_fork(program) == [("segment_map", 100 * MIB), ("segment_unmap", 100 * MIB)]

@@ -4,6 +4,7 @@ import ctypes
 import multiprocessing
 import os
 import pickle
+import resource
 import struct
 from multiprocessing.reduction import ForkingPickler
 
@@ -80,6 +81,37 @@ def test_when_descriptors_cannot_be_taken_the_error_names_the_way_out():
         return pipe.recv()
 
     assert 'backing="malloc"' in in_fork(program)
+
+
+def test_sharing_raises_the_soft_limit_on_files_and_names_the_hard_one():
+    def program():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (100, 1500))
+        alloc.install()
+        shared = [ForkingPickler.dumps(block(400 * MIB))]
+        lowest_free = os.open(os.devnull, os.O_RDONLY)
+        with pytest.raises(RuntimeError, match=r'hard limit of 1500 open files.*backing="malloc"'):
+            shared.append(ForkingPickler.dumps(block(4000 * MIB)))
+        return lowest_free < 400, block(MIB).numel()
+
+    assert in_fork(program) == (True, MIB)
+
+
+def test_a_receiver_without_addresses_is_told_so():
+    def rationed():
+        alloc.install()
+        block(1)
+        with open("/proc/self/statm") as sizes:
+            used = int(sizes.read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (4 << 30),) * 2)
+
+    def program():
+        pipe = start_receiver(rationed)
+        alloc.install()
+        let_children_take_descriptors()
+        pipe.send_bytes(ForkingPickler.dumps(block(100)))
+        return pipe.recv()
+
+    assert "the limit of its address space (ulimit -v" in in_fork(program)
 
 
 class Rebuilt:

@@ -290,8 +290,8 @@ void run_random(size_t steps, uint64_t seed) {
       model.step();
       model.check();
     }
-    std::printf("%s: %zu steps, %zu served, %zu refused, %lu second mappings\n", setup.name, share, model.served,
-                model.refused, machine.second_mappings);
+    std::printf("%s: %zu steps, %zu served, %zu refused, %lu second mappings\n", setup.name, share,
+                model.served, model.refused, machine.second_mappings);
     EXPECT(model.served > share / 10 && model.refused > 0,
            "the run never reached the limit, or never left it");
     bool paged = setup.options.policy == Options::kArena && setup.options.backing != Options::kMalloc;

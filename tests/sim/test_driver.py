@@ -167,6 +167,15 @@ def test_a_hold_lasts_until_released_or_awaited():
     assert (counted.synchronizations, counted.stalls, hold.running) == (2, 1, False)
 
 
+def test_waiting_for_an_endless_hold_fails_even_if_the_error_is_swallowed():
+    stream = new_stream()
+    with sim.hold(stream, endless=True):
+        ok(cu.cuStreamSynchronize(new_stream()))
+    with pytest.raises(AssertionError, match="Deadlock"), sim.hold(stream, endless=True) as hold:
+        assert outcome(cu.cuCtxSynchronize()) == "LAUNCH_TIMEOUT" and hold.running
+    ok(cu.cuCtxSynchronize())
+
+
 def test_the_legacy_stream_orders_only_blocking_streams():
     blocking, free, event = ok(cu.cuStreamCreate(0)), new_stream(), new_event()
     with sim.hold(0):
@@ -183,6 +192,21 @@ def test_unmapping_under_pending_work_is_counted(waits):
         if waits:
             ok(cu.cuCtxSynchronize())
     assert counted.unsafe_unmaps == (0 if waits else 1)
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_an_old_mapping_is_in_use_until_the_work_from_before_the_move_is_done(waits):
+    with mapped() as (address, handle), sim.counting() as counted:
+        stream = new_stream()
+        ok(cu.cuMemsetD8Async(address, 0, 8, stream))
+        ok(cu.cuMemMap(address + PAGE, PAGE, 0, handle, 0))
+        ok(grant(address + PAGE, PAGE))
+        if waits:
+            ok(cu.cuStreamSynchronize(stream))
+        ok(cu.cuMemsetD8Async(address + PAGE, 0, 8, stream))
+        ok(cu.cuMemUnmap(address, PAGE))
+        ok(cu.cuMemUnmap(address + PAGE, PAGE))  # the newest is in use either way
+    assert counted.unsafe_unmaps == (1 if waits else 2)
 
 
 def test_captured_work_has_no_effect_and_its_events_cannot_be_queried():

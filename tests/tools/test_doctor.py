@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from cuda.bindings import driver as cu
 
 from binpool.tools import sim
 from binpool.tools.doctor import allocator_rules, figures, memory_rules, selftest
@@ -53,7 +54,24 @@ def test_a_failure_a_crash_or_a_hang_costs_one_finding(monkeypatch):
 @pytest.mark.parametrize("check", allocator_rules.CHECKS + figures.CHECKS, ids=lambda check: check.__name__)
 def test_check_passes(check):
     finding = examine("", check)
-    assert finding.status != "FAILED", finding.detail
+    if check is allocator_rules.graphs and sim.active():
+        assert (finding.status, finding.detail) == (
+            "skipped",
+            "it was captured, but compute mode cannot replay it",
+        )
+    elif check in (figures.call_costs, figures.unmodelled_costs):  # a time that differs is a note
+        assert finding.status in ("ok", "note") and finding.detail.startswith("us, "), finding.detail
+    else:
+        noted = check in figures.CHECKS and not sim.active()  # so is a card that differs
+        assert finding.status in (("ok", "note") if noted else ("ok",)), finding.detail
+
+
+@pytest.mark.device(simulated=True, allocator="torch", fresh=True)
+def test_a_driver_that_waits_when_it_maps_is_noted(monkeypatch):
+    grant = memory_rules.grant
+    monkeypatch.setattr(memory_rules, "grant", lambda *given: (cu.cuCtxSynchronize(), grant(*given))[1])
+    finding = examine("memory", memory_rules.maps_without_waiting)
+    assert finding.status == "note" and finding.detail.startswith("cuMemSetAccess waited")
 
 
 @pytest.mark.device(simulated=True, allocator="torch", fresh=True)

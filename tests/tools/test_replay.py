@@ -5,6 +5,7 @@ import json
 import math
 import os
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from binpool.alloc import SetupError
 from binpool.tools import replay
 from binpool.tools.bench import _memory_targets, _recordings
 from binpool.tools.console import UserError
-from binpool.tools.replay import Forks, Program, compare, parse_contenders, search, speed
+from binpool.tools.replay import Forks, Habit, Program, compare, parse_contenders, search, speed
 from binpool.tools.traces import read
 from support.recordings import (
     MIB,
@@ -167,7 +168,7 @@ def test_the_benchmark_measures_a_file_and_its_status_follows_the_targets(
     assert (row["program"], row["allocators"]["torch"]["held_bytes"]) == ("growing", 700 * MIB)
     for name in ("binpool", "torch", "expandable"):
         assert all(0 < row["allocators"][name]["nanoseconds"][threads] < math.inf for threads in "14")
-    assert len(result["targets"]) == 6 and status == (not all(target["met"] for target in result["targets"]))
+    assert len(result["targets"]) == 5 and status == (not all(target["met"] for target in result["targets"]))
     arguments = ["bench", "memory", path, "--no-speed", "--allocator", "binpool:page_size=256MiB"]
     status, output, _ = run_command(capsys, *arguments)
     assert status == 1 and "1.280 / 1.280 / OOM" in output and "MISSED" in output
@@ -182,27 +183,52 @@ def test_built_in_programs_are_recorded_once(tmp_path, monkeypatch):
     assert _recordings.recordings(["graphs", "streams"]) == paths
 
 
-def test_each_target_can_be_met_and_missed():
-    def verdicts(card, held, driver_ms, nanoseconds):
-        def figures(card, held, driver_ms, nanoseconds):
-            sizes = {"smallest_card_bytes": card * 2**34, "held_bytes": held * 2**34}
-            return {
-                **sizes,
-                "tight_driver_ms": driver_ms,
-                "nanoseconds": {"1": nanoseconds, "4": nanoseconds},
-            }
-
-        rival = figures(1.03, 1.5, 100, 1000)
-        allocators = {
-            "binpool": figures(card, held, driver_ms, nanoseconds),
-            "torch": rival,
-            "expandable": rival,
-        }
+def test_a_habit_acts_at_every_step(forks, tmp_path):
+    def played(habit, streams):
         rows = [
-            {"program": "p", "peak_live_bytes": 2**34, "streams": n, "allocators": allocators} for n in (1, 4)
+            row
+            for s in streams
+            for row in (*[("alloc", n, 100 * MIB, s) for n in (1, 2, 3)], *frees, ("step",))
         ]
-        return [target["met"] for target in _memory_targets.judge("binpool", rows)]
+        program = replace(program_of(write_csv(tmp_path / "t", rows)), habit=habit)
+        [contender] = parse_contenders(["binpool:page_size=20MiB"])
+        return forks.call(search.trial, search.loop_library(), program, contender, 80 << 30)
 
-    assert verdicts(1.03, 1.5, 89, 249) == [True] * 7
-    assert verdicts(1.04, 2.1, 91, 251) == [False] * 7
-    assert verdicts(1.033, 1.9, 89, 249) == [True, False, True, False, True, True, True]
+    frees = [("free", n) for n in (1, 2, 3)]
+    assert played(Habit.NONE, [0] * 4).later_driver_ms == 0
+    assert played(Habit.EMPTYING, [0] * 4).later_driver_ms == 2 * 15 * sum([29, 2, 38, 34, 23]) / 1000
+    assert [played(habit, [1, 2]).held_bytes // MIB for habit in (Habit.NONE, Habit.OVERLAPPING)] == [
+        400,
+        600,
+    ]
+
+
+def test_each_target_can_be_met_and_missed():
+    def missed(card=1.01, rival_card=1.01, grow_ms=39, later_ms=0, emptying_ms=299, nanoseconds=249):
+        def figures(card, later_ms, nanoseconds):
+            sizes = {"smallest_card_bytes": card * 2**40, "held_bytes": 2**40}
+            times = {"roomy_driver_ms": grow_ms * 1024, "later_driver_ms": later_ms}
+            return {**sizes, **times, "nanoseconds": {"1": 100, "4": nanoseconds}}
+
+        def row(name, habit, later_ms):
+            rival = figures(rival_card, 100, 1000) | {"nanoseconds": {"1": 1000, "4": 1000}}
+            allocators = {
+                "binpool": figures(card, later_ms, nanoseconds),
+                "torch": rival,
+                "expandable": rival,
+            }
+            return {"program": name, "peak_live_bytes": 2**40, "habit": habit, "allocators": allocators}
+
+        rows = [row("resnet50", "none", later_ms), row("other", "emptying", emptying_ms)]
+        return [
+            index for index, target in enumerate(_memory_targets.judge("binpool", rows)) if not target["met"]
+        ]
+
+    assert missed() == []
+    assert (missed(card=1.041, rival_card=2), missed(rival_card=0.99), missed(card=1.013)) == (
+        [0, 2],
+        [1],
+        [2],
+    )
+    assert (missed(grow_ms=41), missed(later_ms=1), missed(emptying_ms=301)) == ([3], [4], [5])
+    assert missed(nanoseconds=251) == [7]

@@ -7,7 +7,10 @@ import json
 import multiprocessing
 import statistics
 import sys
+from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 import numpy
 import torch
@@ -15,6 +18,7 @@ import torch
 from binpool import alloc
 from binpool.alloc import toolchain
 from binpool.tools import console, launch
+from binpool.tools.bench import _latency_scaling as scaling
 
 LIVE_BLOCKS = (16, 1_000, 100_000)
 _PAIRS = 200_000
@@ -30,11 +34,16 @@ def largest_size(live: int) -> int:
     return size
 
 
-def _trial(library: str, allocator: str, live: int, seed: int) -> tuple[float, str]:
-    """Nanoseconds per pair, and the device's label."""
-    if allocator == "binpool":
-        alloc.install()
-    torch.cuda.init()
+def _in_fork(allocator: str, function: Callable[..., float], *arguments: object) -> tuple[float, str]:
+    """What `function` returns under `allocator`, and the device's label."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        if allocator == "binpool":
+            pool.submit(alloc.install).result()
+        pool.submit(torch.cuda.init).result()
+        return pool.submit(function, *arguments).result(), pool.submit(launch.device_label).result()
+
+
+def _nanoseconds(library: str, live: int, seed: int) -> float:
     random = numpy.random.default_rng(seed)
     slots = numpy.concatenate([numpy.arange(live), random.integers(live, size=_PAIRS)])
     sizes = numpy.exp(random.uniform(numpy.log(512), numpy.log(largest_size(live)), len(slots))).astype(
@@ -47,31 +56,34 @@ def _trial(library: str, allocator: str, live: int, seed: int) -> tuple[float, s
     run.argtypes = (count, count, array, array, count, array)
     if error := run(live, len(slots), slots, sizes, len(seconds), seconds):
         raise RuntimeError(error.decode())
-    return float(numpy.median(seconds[_WARM_UP:])) / _PAIRS * 1e9, launch.device_label()
+    return float(numpy.median(seconds[_WARM_UP:])) / _PAIRS * 1e9
 
 
 def main(rounds: int) -> None:
     library = str(toolchain.build_against_torch("latency.so", [toolchain.NATIVE / "bench/latency.cpp"]))
-    trials = [
-        (name, live, seed) for seed in range(rounds) for live in LIVE_BLOCKS for name in ("torch", "binpool")
-    ]
-    times: dict[tuple[str, int], list[float]] = {}
+    trials = [(live, _nanoseconds, library, live, seed) for seed in range(rounds) for live in LIVE_BLOCKS]
+    cases = [(case, count) for case in scaling.CASES for count in scaling.FRAGMENTS]
+    times: defaultdict[object, dict[str, list[float]]] = defaultdict(lambda: {"torch": [], "binpool": []})
     with console.progress() as bar:
-        for name, live, seed in bar.track(trials, description="Allocating"):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-                nanoseconds, device = pool.submit(_trial, library, name, live, seed).result()
-            times.setdefault((name, live), []).append(nanoseconds)
-    rows = []
-    for live in LIVE_BLOCKS:
-        theirs, ours = (statistics.median(times[name, live]) for name in ("torch", "binpool"))
-        row = {
-            "live_blocks": live,
-            "largest_bytes": largest_size(live),
-            "torch_ns": theirs,
-            "binpool_ns": ours,
-        }
-        rows.append(row | {"speedup": theirs / ours})
-    print(json.dumps({"device": device, "torch": torch.__version__, "rows": rows}))
+        jobs: list[Any] = [*trials, *((pair, scaling.microseconds, *pair) for pair in cases)]
+        for key, *job in bar.track(jobs, description="Allocating"):
+            for name, samples in times[key].items():
+                sample, device = _in_fork(name, *job)
+                samples.append(sample)
+
+    def medians(key: object, unit: str) -> dict[str, float]:
+        return {f"{name}_{unit}": statistics.median(samples) for name, samples in times[key].items()}
+
+    rows: list[dict[str, Any]] = [
+        {"live_blocks": live, "largest_bytes": largest_size(live), **medians(live, "ns")}
+        for live in LIVE_BLOCKS
+    ]
+    for row in rows:
+        row["speedup"] = row["torch_ns"] / row["binpool_ns"]
+    slow = [
+        {"case": case.__doc__, "fragments": count, **medians((case, count), "us")} for case, count in cases
+    ]
+    print(json.dumps({"device": device, "torch": torch.__version__, "rows": rows, "slow_paths": slow}))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from random import Random
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -116,4 +116,59 @@ def streams(random: Random) -> Steps:
             model(images)
         del images
         worker.synchronize()
+        yield
+
+
+# In the rest, blocks that live long lie between blocks that go.
+
+
+@torch.no_grad()
+def two_lists(random: Random) -> Steps:
+    """Each batch leaves a small result and a large one. The large ones go, and their room is needed."""
+    body, head = nn.Linear(1536, 1536, device="cuda"), nn.Linear(1536, 30522, device="cuda")
+    features, scores = [], []
+    for _ in range(400):
+        features.append(body(torch.empty(random.randint(200, 300), 1536, device="cuda")))
+        scores.append(head(features[-1]))
+    del scores
+    everything = torch.cat(features)
+    torch.mm(everything[:28000], everything.T)
+    yield
+
+
+def evicted_cache(random: Random) -> Steps:
+    """A cache of photographs loses a random half of them, and larger batches take their place."""
+    cache = [_images(1, random.randint(900, 1600), random.randint(1200, 2400))[0] for _ in range(500)]
+    random.shuffle(cache)
+    freed = sum(image.nbytes for image in cache[250:])
+    del cache[250:]
+    cache += [_images(96, 512, 512)[0] for _ in range(freed // (96 * 3 * 512 * 512 * 4))]
+    yield
+
+
+def plain_adam(random: Random) -> Steps:
+    """An optimiser written out of place: weights and moments are new at every step, among its temporaries."""
+    model = _on_device(lambda: networks.Transformer(width=1280, depth=20, words=32768))
+    moments = [(torch.zeros_like(weight), torch.zeros_like(weight)) for weight in model.parameters()]
+    for _ in range(8):
+        model(*_tokens(2, 512)).backward()
+        for index, weight in enumerate(model.parameters()):
+            (mean, square), gradient = moments[index], cast(torch.Tensor, weight.grad)
+            mean, square = moments[index] = 0.9 * mean + 0.1 * gradient, 0.99 * square + 0.01 * gradient**2
+            weight.data, weight.grad = weight.data - 1e-3 * mean / (square.sqrt() + 1e-8), None
+        yield
+
+
+@torch.no_grad()
+def serving(random: Random) -> Steps:
+    """Requests come and go, and each copies its caches into larger ones at every token."""
+    requests: list[list[torch.Tensor]] = []
+    for _ in range(120):
+        while len(requests) < 24:
+            length = random.randint(64, 4096)
+            requests.append([torch.empty(length, 6144, device="cuda") for _ in range(6)])
+        for caches in requests:
+            for layer, cache in enumerate(caches):
+                caches[layer] = torch.cat([cache, cache[-1:]])
+        requests = [caches for caches in requests if random.random() > 0.02]
         yield

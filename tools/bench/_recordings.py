@@ -13,9 +13,9 @@ from binpool.alloc.files import replacing
 from binpool.alloc.toolchain import torch_build
 
 from .. import sim
-from ..replay import Forks
+from ..replay import Forks, Habit
 
-NAMES = (
+_RECORDED = (
     "resnet50",
     "image_sizes",
     "growing_images",
@@ -26,7 +26,19 @@ NAMES = (
     "graphs",
     "experts",
     "streams",
+    "two_lists",
+    "evicted_cache",
+    "plain_adam",
+    "serving",
 )
+# These replay another program's trace.
+VARIANTS = {
+    "overlapping_streams": ("streams", Habit.OVERLAPPING),
+    "resnet50_emptying": ("resnet50", Habit.EMPTYING),
+    "text_emptying": ("text_lengths", Habit.EMPTYING),
+}
+NAMES = (*_RECORDED, *VARIANTS)
+REPEATING = ("resnet50",)  # every step has the same shapes
 _HERE = Path(__file__).parent
 _SOURCES = (_HERE / "_programs.py", _HERE / "_networks.py", _HERE.parent / "models.py", Path(__file__))
 
@@ -35,16 +47,16 @@ def recordings(names: Sequence[str], on_done: Callable[[], None] = lambda: None)
     """The trace of each program, from the cache if it is there."""
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:16]
     folder = alloc.cache_dir() / "traces" / f"torch-{torch_build().version}-{digest}"
-    paths = {name: folder / f"{name}.trace" for name in names}
+    paths = {name: folder / f"{VARIANTS[name][0] if name in VARIANTS else name}.trace" for name in names}
     with ExitStack() as stack:
         forks = None
-        for name, path in paths.items():
+        for path in paths.values():
             if not path.exists():
                 # Every optimiser imports dynamo, which takes longer than any of the programs.
                 forks = forks or stack.enter_context(Forks(also_import=["torch._dynamo"]))
                 folder.mkdir(parents=True, exist_ok=True)
                 with replacing(path) as scratch:
-                    forks.call(_record, name, scratch)
+                    forks.call(_record, path.stem, scratch)
             on_done()
     return paths
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -72,7 +73,7 @@ def _checked(given: list[str] | None) -> list[str]:
 def _load(names: list[str], bar: Progress) -> list[Program]:
     from ..replay import Program
     from ..traces import read
-    from ._recordings import NAMES, recordings
+    from ._recordings import NAMES, VARIANTS, recordings
 
     built_in = [name for name in names if name in NAMES]
     task = bar.add_task("Recording the programs", total=len(built_in), visible=bool(built_in))
@@ -81,7 +82,8 @@ def _load(names: list[str], bar: Progress) -> list[Program]:
     for name in bar.track(names, description="Reading the traces"):
         capture = read(paths.get(name, name))
         short_name = capture.name.removesuffix(".gz").rsplit(".", 1)[0]
-        programs.append(Program.of(short_name, chosen_timeline(capture, None)))
+        program = Program.of(short_name, chosen_timeline(capture, None))
+        programs.append(replace(program, name=name, habit=VARIANTS[name][1]) if name in VARIANTS else program)
     return programs
 
 
@@ -91,11 +93,13 @@ def _row(program: Program, outcomes: dict[str, Outcome]) -> dict[str, Any]:
         "peak_live_bytes": program.peak_bytes,
         "allocations": program.allocations,
         "streams": program.streams,
+        "habit": program.habit.value,
         "allocators": {
             label: {
                 "held_bytes": outcome.roomy.held_bytes if outcome.roomy.fits else None,
                 "smallest_card_bytes": outcome.smallest_card_bytes,
                 "roomy_driver_ms": outcome.roomy.driver_ms,
+                "later_driver_ms": outcome.roomy.later_driver_ms,
                 "tight_driver_ms": tight.driver_ms if (tight := outcome.on_card) and tight.fits else None,
                 "nanoseconds": {},  # by the number of threads
             }
@@ -111,13 +115,13 @@ def _add_speeds(
     rows: list[dict[str, Any]],
     bar: Progress,
 ) -> None:
+    from ..replay import Habit
     from ..replay.speed import nanoseconds
 
     # With CUB's defaults most requests go to the driver, so its time here would be the simulator's own.
     timed = [each for each in contenders if each.name != "cub" or each.options]
-    jobs = [
-        (program, row, threads) for program, row in zip(programs, rows, strict=True) for threads in THREADS
-    ]
+    plain = [pair for pair in zip(programs, rows, strict=True) if pair[0].habit is Habit.NONE]
+    jobs = [(program, row, threads) for program, row in plain for threads in THREADS]
     for program, row, threads in bar.track(jobs, description="Timing"):
         for label, each in nanoseconds(forks, program, timed, threads).items():
             row["allocators"][label]["nanoseconds"][str(threads)] = each
@@ -131,13 +135,13 @@ def _tables(rows: list[dict[str, Any]], targets: list[dict[str, Any]]) -> Iterat
         "Simulated. Over peak live: held on a roomy card / smallest card / modelled driver ms on a card of "
     )
     memory = table(f"{title}{TIGHT_CARD}", "program", "live MiB", *labels)
-    timed = [label for label in labels if rows[0]["allocators"][label]["nanoseconds"]]
+    timed = [label for label in labels if any(row["allocators"][label]["nanoseconds"] for row in rows)]
     speed = table("Simulated. ns to allocate and free: 1 thread / 4 threads", "program", *timed)
     for row in rows:
         name, peak, results = printable(row["program"]), row["peak_live_bytes"], row["allocators"]
         memory.add_row(name, f"{peak >> 20:,}", *(_memory_cell(results[label], peak) for label in labels))
-        times = (results[label]["nanoseconds"].values() for label in timed)
-        speed.add_row(name, *(" / ".join(f"{each:5,.0f}" for each in pair) for pair in times))
+        if any(times := [results[label]["nanoseconds"].values() for label in timed]):
+            speed.add_row(name, *(" / ".join(f"{each:5,.0f}" for each in pair) for pair in times))
     yield from (memory, speed) if timed else (memory,)
     if targets:
         verdicts = table("Targets", "allocator", "measure", "result", "target", "verdict", left=5)

@@ -38,18 +38,22 @@ def recorded_streams() -> None:
 
 
 def moves_at_the_limit() -> None:
-    """At its limit the allocator moves idle pages, and live tensors keep their values."""
+    """At its limit the allocator moves idle pages from under queued work, and every value stays right."""
     torch.cuda.empty_cache()
     pieces = [_filled(index, 4 * _ELEMENTS) for index in range(6)]
-    del pieces[::2]
+    ends = [piece[-4:].clone() for piece in pieces]
     room = alloc.stats().held_bytes + (32 << 20)
     torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
     try:
+        keep_busy(torch.cuda.current_stream().cuda_stream)
+        for index, end in enumerate(ends):
+            end.copy_(pieces[index][-4:])
+        del pieces[::2]
         large = _filled(9, 8 * _ELEMENTS)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    found = [[each.item() for each in piece.aminmax()] for piece in (*pieces, large)]
-    expect(found, [[1, 1], [3, 3], [5, 5], [9, 9]])
+    found = [[each.item() for each in piece.aminmax()] for piece in (*ends, *pieces, large)]
+    expect(found, [[value] * 2 for value in (*range(6), 1, 3, 5, 9)])
 
 
 def graphs() -> None:

@@ -16,8 +16,10 @@ from binpool.alloc import format_size
 from .. import sim
 from ..replay.trials import COSTS
 from ..sim.cards import CONTEXT_BYTES
-from .driver import PAGE, grant, ok, page_properties
+from .driver import PAGE, context, grant, keep_busy, new_event, new_stream, ok, page_properties
 from .findings import Check, Note
+
+_STREAMS = 64  # as many as torch makes. A context event must cover them all.
 
 
 def simulated_twin() -> str:
@@ -59,17 +61,23 @@ def context_size() -> str:
     return found
 
 
-def call_costs() -> str:
-    """Driver calls on 2 MiB cost within 3 times of what `binpool replay` models."""
-    spent: defaultdict[str, list[float]] = defaultdict(list)
+class _Stopwatch:
+    def __init__(self) -> None:
+        self._spent: defaultdict[str, list[float]] = defaultdict(list)
 
-    def timed(name: str, call: Callable[..., Any], *arguments: Any) -> Any:
+    def __call__(self, name: str, call: Callable[..., Any], *arguments: Any) -> Any:
         start = time.perf_counter()
         result = call(*arguments)
-        spent[name].append(1e6 * (time.perf_counter() - start))
+        self._spent[name].append(1e6 * (time.perf_counter() - start))
         return ok(result)
 
-    properties = page_properties()
+    def median_microseconds(self) -> dict[str, float]:
+        return {name: statistics.median(times) for name, times in self._spent.items()}
+
+
+def call_costs() -> str:
+    """Driver calls on 2 MiB cost within 3 times of what `binpool replay` models."""
+    timed, properties = _Stopwatch(), page_properties()
     address = int(ok(cu.cuMemAddressReserve(PAGE, 0, 0, 0)))
     for _ in range(100):
         handle = timed("create", cu.cuMemCreate, PAGE, properties, 0)
@@ -78,7 +86,7 @@ def call_costs() -> str:
         timed("unmap", cu.cuMemUnmap, address, PAGE)
         timed("release", cu.cuMemRelease, handle)
         timed("free", cu.cuMemFree, timed("malloc", cu.cuMemAlloc, PAGE))
-    medians = {name: statistics.median(times) for name, times in spent.items()}
+    medians = timed.median_microseconds()
     found = "us, measured/modelled: " + ", ".join(
         f"{name} {medians[name]:.0f}/{COSTS[name]}" for name in COSTS
     )
@@ -87,4 +95,20 @@ def call_costs() -> str:
     return found
 
 
-CHECKS: list[Check] = [card, context_size, call_costs]
+def unmodelled_costs() -> str:
+    """The calls that `binpool replay` takes to be free cost less than growing by one page."""
+    timed, event, streams = _Stopwatch(), new_event(), [new_stream() for _ in range(_STREAMS)]
+    keep_busy(streams[0])
+    for _ in range(100):
+        timed("cuMemGetInfo", cu.cuMemGetInfo)
+        if ok(cu.cuDriverGetVersion()) >= 12050:
+            timed("cuCtxRecordEvent", cu.cuCtxRecordEvent, context(), event)
+    ok(cu.cuCtxSynchronize())
+    medians = timed.median_microseconds()
+    found = f"us, with {_STREAMS} streams: " + ", ".join(f"{name} {us:.0f}" for name, us in medians.items())
+    if max(medians.values()) > COSTS["create"] + COSTS["map"] + COSTS["set access"]:
+        raise Note(found)
+    return found
+
+
+CHECKS: list[Check] = [card, context_size, call_costs, unmodelled_costs]

@@ -13,7 +13,9 @@ from .driver import (
     enter,
     grant,
     in_new_thread,
+    keep_busy,
     mapped,
+    new_stream,
     ok,
     outcome,
     page_properties,
@@ -87,6 +89,44 @@ def moves_keep_bytes() -> None:
         ok(cu.cuMemUnmap(address + PAGE, PAGE))
 
 
+def maps_twice() -> None:
+    """A page may have two addresses, and one stream's work on them stays in order."""
+    with mapped() as (address, handle):
+        stream, copy = new_stream(), ok(cu.cuMemAlloc(512))
+        keep_busy(stream)
+        ok(cu.cuMemsetD8Async(address, ord("a"), 8, stream))
+        ok(cu.cuMemcpyDtoDAsync(copy, address, 8, stream))
+        ok(cu.cuMemMap(address + PAGE, PAGE, 0, handle, 0))
+        ok(grant(address + PAGE, PAGE))
+        ok(cu.cuMemsetD8Async(address + PAGE, ord("b"), 4, stream))
+        ok(cu.cuStreamSynchronize(stream))
+        expect([read(each, 8) for each in (copy, address, address + PAGE)], [b"a" * 8, *[b"bbbbaaaa"] * 2])
+        ok(cu.cuMemUnmap(address + PAGE, PAGE))
+        expect(read(address, 8), b"bbbbaaaa")
+        ok(cu.cuMemFree(copy))
+
+
+def maps_without_waiting() -> None:
+    """Creating, mapping and unmapping a page do not wait for a kernel that does not use it."""
+    with mapped() as (address, handle):
+        stream, made = new_stream(), []
+        calls = {
+            "cuMemCreate": lambda: made.append(ok(cu.cuMemCreate(PAGE, page_properties(), 0))),
+            "cuMemMap": lambda: ok(cu.cuMemMap(address + PAGE, PAGE, 0, handle, 0)),
+            "cuMemSetAccess": lambda: ok(grant(address + PAGE, PAGE)),
+            "cuMemUnmap": lambda: ok(cu.cuMemUnmap(address + PAGE, PAGE)),
+        }
+        waited = []
+        for name, call in calls.items():
+            keep_busy(stream)
+            call()
+            waited += [name] * (outcome(cu.cuStreamQuery(stream)) != "NOT_READY")
+            ok(cu.cuStreamSynchronize(stream))
+        ok(cu.cuMemRelease(*made))
+    if waited:
+        raise Note(f"{', '.join(waited)} waited, so growing or moving memory stalls the host here")
+
+
 def spans_handles() -> None:
     """One call sets the access of neighbouring mappings, one copy spans them, and one call unmaps them."""
     with mapped() as (address, _):
@@ -139,5 +179,5 @@ def peer_copies() -> None:
 
 CHECKS: list[Check] = [
     *(needs_context, too_much, frees_once, granularity, reserves_freely, maps_once, maps_whole),
-    *(moves_keep_bytes, spans_handles, no_legacy_ipc, exports, peer_copies),
+    *(moves_keep_bytes, maps_twice, maps_without_waiting, spans_handles, no_legacy_ipc, exports, peer_copies),
 ]

@@ -2,7 +2,7 @@
 
 from .contenders import Contender, parse_contenders
 from .forks import Forks
-from .program import Program
+from .program import Habit, Program
 from .search import Outcome, compare
 
-__all__ = ["Contender", "Forks", "Outcome", "Program", "compare", "parse_contenders"]
+__all__ = ["Contender", "Forks", "Habit", "Outcome", "Program", "compare", "parse_contenders"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import Enum
 
 import numpy as np
 
@@ -21,12 +22,21 @@ def replayed_streams(events: np.ndarray) -> np.ndarray:
     return np.where(streams > 0, (streams - 1) % (MAX_STREAMS - 1) + 1, 0)
 
 
+class Habit(str, Enum):
+    """What a program does in each step, and a trace does not show. Every step ends with a wait."""
+
+    NONE = "none"
+    EMPTYING = "emptying"  # it calls empty_cache()
+    OVERLAPPING = "overlapping"  # a kernel on another stream is pending from its start to its end
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     name: str
     instructions: np.ndarray
     peak_bytes: int  # live, and in a snapshot pending too
     streams: int
+    habit: Habit = Habit.NONE
 
     @classmethod
     def of(cls, name: str, timeline: Timeline) -> Program:

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import ctypes
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+
+from cuda.bindings import driver
 
 from binpool.alloc import SetupError
 from binpool.alloc.toolchain import NATIVE, build_against_torch
 
 from .. import sim
 from .contenders import Contender
-from .program import Program
+from .program import Habit, Program
 
 # Microseconds for each handle, from published measurements. docs/benchmarks.md gives the sources.
 COSTS = {"create": 29, "map": 2, "set access": 38, "unmap": 34, "release": 23, "malloc": 223, "free": 75}
@@ -26,6 +30,7 @@ class Trial:
     held_bytes: int  # at the peak, as the driver counts
     driver_calls: int
     driver_ms: float  # modelled
+    later_driver_ms: float  # of that, from the third step on
 
 
 @cache
@@ -35,21 +40,53 @@ def loop_library() -> Path:
 
 def trial(library: Path, program: Program, contender: Contender, capacity: int) -> Trial:
     _prepare(contender, capacity)
+    start, habit, totals = _handles(), _take_up(program.habit), []
+
+    @ctypes.CFUNCTYPE(None)
+    def after_step() -> None:
+        habit()
+        if len(totals) < 2:
+            totals.append(_handles())
+
     completed = ctypes.c_size_t()
-    with sim.counting() as counted:
-        _run(library, "binpool_replay_once", program, ctypes.byref(completed))
-    handles = {
-        "create": counted.calls["cuMemCreate"],
-        "map": counted.calls["cuMemMap"],
-        "set access": counted.handles_granted,
-        "unmap": counted.handles_unmapped,
-        "release": counted.calls["cuMemRelease"],
-        "malloc": counted.calls["cudaMalloc"] + counted.calls["cuMemAlloc"],
-        "free": counted.calls["cudaFree"] + counted.calls["cuMemFree"],
-    }
-    microseconds = sum(COSTS[name] * count for name, count in handles.items())
+    _run(library, "binpool_replay_once", program, after_step, ctypes.byref(completed))
+    end = _handles()
+    later = end - totals[1] if len(totals) == 2 else Counter()
     fits = completed.value == len(program.instructions)
-    return Trial(fits, completed.value, sim.memory().peak, sum(handles.values()), microseconds / 1000)
+    calls = end - start
+    return Trial(fits, completed.value, sim.memory().peak, calls.total(), _ms(calls), _ms(later))
+
+
+def _take_up(habit: Habit) -> Callable[[], object]:
+    """Begin the first step, and return what ends each and begins the next."""
+    import torch
+
+    if habit is Habit.OVERLAPPING:
+        torch.cuda.synchronize()  # makes a context current
+        _, elsewhere = driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        sim.hold(elsewhere)
+        return lambda: sim.hold(elsewhere)
+    return torch.cuda.empty_cache if habit is Habit.EMPTYING else lambda: None
+
+
+def _handles() -> Counter[str]:
+    """For each of `COSTS`, the handles that the driver has dealt with so far."""
+    counted = sim.counters()
+    return Counter(
+        {
+            "create": counted.calls["cuMemCreate"],
+            "map": counted.calls["cuMemMap"],
+            "set access": counted.handles_granted,
+            "unmap": counted.handles_unmapped,
+            "release": counted.calls["cuMemRelease"],
+            "malloc": counted.calls["cudaMalloc"] + counted.calls["cuMemAlloc"],
+            "free": counted.calls["cudaFree"] + counted.calls["cuMemFree"],
+        }
+    )
+
+
+def _ms(handles: Counter[str]) -> float:
+    return sum(COSTS[name] * count for name, count in handles.items()) / 1000
 
 
 def timed(

@@ -92,5 +92,8 @@ def _explanation(cause: str, found: dict[str, Any]) -> str:
         f"With it, {request} would have fitted.",
         "foreign": f"{foreign} of the card belongs to other processes or libraries, "
         f"which left no room for {request}.",
+        "pool": f"Most of the {idle} that was idle lay in private pools (a MemPool or a CUDA graph), "
+        f"which could not serve {request}. Delete those that are no longer needed.",
+        "driver": f"The card had room for {request}, but the driver refused to map it.",
         "limit": f"The card had room for {request}, but a limit or a memory fraction forbade it.",
     }.get(cause, f"{request} did not fit beside {live} of live tensors.")
