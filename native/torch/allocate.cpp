@@ -161,6 +161,7 @@ void Adapter::recordStream(const c10::DataPtr& data, c10::cuda::CUDAStream strea
 }
 
 __attribute__((noinline)) void* Adapter::serve_with_detours(size_t size, Stream stream) {
+  refuse_late_registration();
   Caps& caps = Caps::of_thread();
   caps.admit(size);
   if (!caching_) return serve_uncached(size, stream);

@@ -105,6 +105,7 @@ void Adapter::resetPeakStats(Device device) {
 }
 
 torch_alloc::SnapshotInfo Adapter::snapshot(PoolId pool IF_SNAPSHOT_TRACES(bool with_traces)) {
+  refuse_late_registration();
 #ifndef TORCH_HAS_SNAPSHOT_TRACES
   bool with_traces = true;
 #endif
@@ -133,7 +134,7 @@ void Adapter::recordHistory(bool enabled, torch_alloc::CreateContextFn gather, s
 }
 
 void Adapter::attachAllocatorTraceTracker(torch_alloc::AllocatorTraceTracker tracker) {
-  refuse_late_registration();
+  note_new_tracker();
   original_.attachAllocatorTraceTracker([tracker](const History::Entry& entry) {
     if (entry.action_ != History::Entry::OOM) tracker(entry);  // see `History::add_guest`
   });

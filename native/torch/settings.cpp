@@ -10,6 +10,7 @@ namespace binpool {
 namespace {
 
 thread_local bool parsing_settings = false;
+std::atomic<bool> registered_late{false};
 enum Choice { kUnsaid, kExpandable, kPlain };
 std::atomic<Choice> chosen_at_run_time{kUnsaid};
 
@@ -72,12 +73,17 @@ const char* reason_against_pages() {
   return !pages_were_asked_for() && plain_segments_chosen() ? "expandable_segments:False" : nullptr;
 }
 
+// The hook arrives as a trace tracker, from a constructor that would abort the process if we raised there. So
+// the error comes with the next request, or with the snapshot that NCCL registers from.
+void note_new_tracker() {
+  if (registration_hook() && pages_in_use() && !registered_late.exchange(true)) ++detours;
+}
+
 void refuse_late_registration() {
-  const char* hook = registration_hook();
-  TORCH_CHECK(
-      !hook || !pages_in_use(), hook,
-      " registers memory that must not move, but was set after binpool had put CUDA tensors on pages. "
-      "Set it before the first CUDA tensor, or use binpool.alloc.install(backing=\"malloc\").");
+  const char* hook = registered_late.load(std::memory_order_relaxed) ? registration_hook() : nullptr;
+  TORCH_CHECK(!hook, hook,
+              " registers memory that must not move, but was set after binpool had put CUDA tensors on pages. "
+              "Set it before the first CUDA tensor, or use binpool.alloc.install(backing=\"malloc\").");
 }
 
 // torch holds `backend:native` against the allocator's name.

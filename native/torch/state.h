@@ -51,6 +51,7 @@ void watch_events(bool on);
 
 // settings.cpp
 const char* reason_against_pages();
+void note_new_tracker();
 void refuse_late_registration();
 
 void raise_unless_ok(const Status& status);

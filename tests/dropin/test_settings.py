@@ -1,5 +1,6 @@
 """torch's allocator settings, in the environment and at run time, and NCCL's."""
 
+import contextlib
 import os
 import warnings
 
@@ -81,13 +82,14 @@ def test_the_registration_hook_is_refused_once_pages_are_in_use(late):
         kept = block(1 if late else 0)
         os.environ[HOOK] = "1"
         block(1)
-        try:
-            torch.distributed.ProcessGroupNCCL(torch.distributed.HashStore(), 0, 1)
-        except RuntimeError as error:
-            return str(error), kept.numel()
-        return "", kept.numel()
+        group = torch.distributed.ProcessGroupNCCL(torch.distributed.HashStore(), 0, 1)
+        refusal = pytest.raises(RuntimeError, match="Set it before the first CUDA tensor")
+        for action in (lambda: block(1), torch.cuda.memory_snapshot):
+            with refusal if late else contextlib.nullcontext():
+                action()
+        return group.size(), kept.numel()
 
-    assert ("Set it before the first CUDA tensor" in in_fork(program)[0]) == late
+    assert in_fork(program) == (1, late)
 
 
 @hears_of_changes

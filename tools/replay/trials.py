@@ -40,7 +40,8 @@ def loop_library() -> Path:
 
 def trial(library: Path, program: Program, contender: Contender, capacity: int) -> Trial:
     _prepare(contender, capacity)
-    start, habit, totals = _handles(), _take_up(program.habit), []
+    start, habit = _handles(), _take_up(program.habit)
+    totals: list[Counter[str]] = []  # after the first two steps
 
     @ctypes.CFUNCTYPE(None)
     def after_step() -> None:
