@@ -92,9 +92,9 @@ def test_large_pages_do_not_outlive_the_sizes_that_earned_them():
 
 
 def test_large_pages_take_no_more_risk_than_the_card_has_room():
-    for _ in range(4):
-        assert two_lists(12, 22, 4096 / 1.05)
-        torch.cuda.empty_cache()
+    for _ in range(3):
+        step([12, 22] * 110)
+    assert two_lists(12, 22, 110 * 34)
 
 
 def test_results_that_gather_step_by_step_keep_off_large_pages():
