@@ -10,6 +10,7 @@ from binpool.tools import sim
 from support.ordering import CUDA, assert_equal, data, nbytes, peak, strided
 
 DRY = pytest.mark.device(simulated=True)
+UNDER_BOTH = pytest.mark.usefixtures("either_allocator")
 LINEAR_ALGEBRA = ["det", "slogdet", "lu_factor", "cholesky", "qr", "solve"]
 
 # Name: the call, and its peak in multiples of a float32 input, input included.
@@ -32,6 +33,13 @@ def launches(monkeypatch):
     names = []
     monkeypatch.setattr(triton.JITFunction, "run", lambda kernel, *_, **__: names.append(kernel.fn.__name__))
     return names
+
+
+@pytest.fixture(
+    params=[pytest.param(name, marks=pytest.mark.device(allocator=name)) for name in ("binpool", "torch")]
+)
+def either_allocator(request):
+    assert (torch.cuda.get_allocator_backend() == "native") == (request.param == "torch")
 
 
 def assert_within(budget, call, device=0):
@@ -59,6 +67,7 @@ def test_selection_on_the_cpu(name, shape):
 
 
 @DRY
+@UNDER_BOTH
 @pytest.mark.parametrize("name", TABLE)
 @pytest.mark.parametrize("layout", ["dense", "transposed", "gaps"])
 @pytest.mark.parametrize(
@@ -80,6 +89,7 @@ def test_the_table(name, shape, dim, layout, launches):
 
 
 @DRY
+@UNDER_BOTH
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.half, torch.float64])
 @pytest.mark.parametrize("with_triton", [True, False])
 def test_other_dtypes_and_a_gpu_without_triton(dtype, with_triton, launches, monkeypatch):
@@ -101,6 +111,7 @@ def test_rows_too_long_for_torch(launches):
 
 
 @DRY
+@UNDER_BOTH
 def test_many_quantiles_and_tiny_rows(launches):
     x, q = torch.empty(10_000_000, 4, device="cuda"), torch.empty(3, device="cuda")
     assert_within(0.04 * x.nbytes, lambda: ops.quantile(x, q, 1))
@@ -112,6 +123,7 @@ def test_many_quantiles_and_tiny_rows(launches):
 
 
 @DRY
+@UNDER_BOTH
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.half, torch.float32, torch.float64])
 @pytest.mark.parametrize("layout", ["dense", "transposed", "gaps"])
 def test_footprints_are_upper_bounds(dtype, layout):
@@ -135,6 +147,16 @@ def test_footprints_are_upper_bounds(dtype, layout):
             with peak() as used:
                 call()
             assert used.bytes <= footprint + OVERHEAD // 4, (rows, length)
+
+
+@pytest.mark.device(simulated=True, allocator="torch", fresh=True)
+def test_torchs_allocator_counts_the_rest_of_a_block_as_allocated():
+    """Why the bounds leave rounding out: this call asks for its outputs alone, and is charged 1 MiB more."""
+    x = torch.empty(13 << 18, 2, device="cuda")  # the values take 13 MiB of a segment of 14
+    before = torch.cuda.memory_allocated()
+    with peak() as used:
+        results = ops.kthvalue(x, 1, budget=0)
+    assert used.bytes == nbytes(results) == torch.cuda.memory_allocated() - before - (1 << 20)
 
 
 @DRY
@@ -198,6 +220,7 @@ def operands_for(name, A):
 
 
 @pytest.mark.device(simulated=True, devices=2)
+@UNDER_BOTH
 @pytest.mark.parametrize("name", LINEAR_ALGEBRA)
 @pytest.mark.parametrize("n", [3, 40, 300])
 @pytest.mark.parametrize(("home", "devices"), [("cuda", None), ("cpu", [1]), ("cuda", [0, 1])])
@@ -220,6 +243,7 @@ def test_linear_algebra_on_the_cpu(name):
 
 
 @DRY
+@UNDER_BOTH
 @pytest.mark.parametrize("name", LINEAR_ALGEBRA)
 def test_backward_stays_in_the_budget(name):
     def backward(count):

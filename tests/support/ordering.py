@@ -12,6 +12,8 @@ from binpool import ops
 CUDA = pytest.param("cuda", marks=pytest.mark.device(compute=True))
 ON_BOTH = pytest.mark.parametrize("device", ["cpu", CUDA])
 
+MOST_LARGE_TENSORS = 10  # of over 1 MiB, that a call holds at once
+
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 KINDS = ["normal", "equal", "few", "sorted", "reversed", "heavy tail", "periodic", "half equal", "special"]
@@ -87,7 +89,11 @@ def least_budget(function, *arguments, **keywords):
 
 @contextlib.contextmanager
 def peak(device=0):
-    """Yield an object whose `bytes`, afterwards, is the most that the block had allocated at once."""
+    """Yield an object whose `bytes`, afterwards, is the most that the block had allocated at once.
+
+    Under torch's allocator that is the bytes asked for. Its rounding depends on what earlier tests left in
+    the cache, so it is held to the manual's separate bound here.
+    """
     result = types.SimpleNamespace()
     gc.collect()
     if device == "cpu":
@@ -98,10 +104,19 @@ def peak(device=0):
             level += event.nbytes()
             result.bytes = max(result.bytes, level)
         return
-    before = torch.cuda.memory_allocated(device)
     torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_stats(device)
     yield result
-    result.bytes = torch.cuda.max_memory_allocated(device) - before
+    after = torch.cuda.memory_stats(device)
+
+    def rise(name):
+        return after[f"{name}.peak"] - before[f"{name}.current"]
+
+    result.bytes = rise("allocated_bytes.all")
+    if torch.cuda.get_allocator_backend() == "native":
+        rounding, result.bytes = result.bytes - rise("requested_bytes.all"), rise("requested_bytes.all")
+        large = rise("allocation.large_pool")
+        assert large <= MOST_LARGE_TENSORS and rounding <= (large << 20) + 512 * rise("allocation.all")
 
 
 def nbytes(results):
