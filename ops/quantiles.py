@@ -32,8 +32,8 @@ def quantile(
 ) -> torch.Tensor:
     """`torch.quantile`, exactly and at any size, at a peak of input + output + `budget` + 2 MiB.
 
-    `budget` defaults to 4% of the input, or what is free if that is less. When a gradient is needed, the
-    neighbours of each quantile and their indices are kept as well.
+    `budget` defaults to 4% of the input, or 24 MiB for a small one, or what is free if that is less. When a
+    gradient is needed, the neighbours of each quantile and their indices are kept as well.
     """
     native = functools.partial(torch.quantile, dim=dim, keepdim=keepdim, interpolation=interpolation, out=out)
     if not is_ours(input) or (isinstance(q, torch.Tensor) and (q.device != input.device or not q.numel())):

@@ -20,7 +20,11 @@ from .keys import Order
 from .sharded import WHOLE, Layout, is_dtensor, refuse_out
 
 _DEFAULT_SHARE = 0.04  # of the input: more would not make selection faster
-_LONG_ROW = 1 << 16  # from here on, one thread block per row loses to the launches of radix selection
+# Radix selection makes some 60 launches. torch makes one, or a sort's few, but gives each row a single thread
+# block, which is estimated to take as long as those launches at this length.
+_SHORT_ROW = 1 << 18
+_SHORT_ROW_BYTES = 24 << 20  # enough for torch to sort that many elements, of any dtype and in any layout
+_LONGEST_CUT_ROW = (1 << 16) - 1  # so few longer rows fit a budget that the calls outnumber those launches
 _RESULT_BYTES = 48  # for one rank of one row: its value and index, and the arithmetic on them
 
 
@@ -35,7 +39,7 @@ def kthvalue(
 ) -> Any:
     """`torch.kthvalue`, exactly, at a peak of input + outputs + `budget` + 2 MiB, whatever the values.
 
-    `budget` defaults to 4% of the input, or what is free if that is less.
+    `budget` defaults to 4% of the input, or 24 MiB for a small one, or what is free if that is less.
     """
     native = functools.partial(torch.kthvalue, k=k, dim=dim, keepdim=keepdim)
     if not is_ours(input) or not 0 < operator.index(k) <= input.shape[wrap_dim(dim, input.ndim)]:
@@ -57,7 +61,7 @@ def median(
 ) -> Any:
     """`torch.median`, exactly, at a peak of input + outputs + `budget` + 2 MiB, whatever the values.
 
-    `budget` defaults to 4% of the input, or what is free if that is less.
+    `budget` defaults to 4% of the input, or 24 MiB for a small one, or what is free if that is less.
     """
     if dim is None and (keepdim or out is not None):
         raise TypeError("median takes keepdim= and out= only together with dim=.")
@@ -111,10 +115,18 @@ class Selection:
     def _ceiling(self) -> int:
         if self.budget.given is not None:
             return self.budget.given
+        if self.local.numel() <= _SHORT_ROW:
+            return _SHORT_ROW_BYTES
         return max(int(self.local.numel() * self.local.itemsize * _DEFAULT_SHARE), TRIFLE)
 
     def _torch_is_faster(self) -> bool:
-        return self.split is WHOLE and (self.local.is_cpu or self.length < _LONG_ROW)
+        """In one call, that is."""
+        # Deterministic mode makes torch refuse to find an index, which radix selection can do.
+        longest = _LONGEST_CUT_ROW if torch.are_deterministic_algorithms_enabled() else _SHORT_ROW
+        return self.split is WHOLE and (self.local.is_cpu or self.length <= longest)
+
+    def _torch_is_faster_in_blocks(self) -> bool:
+        return self._torch_is_faster() and (self.local.is_cpu or self.length <= _LONGEST_CUT_ROW)
 
     def suits_torch(self, footprint: Footprint) -> bool:
         """Whether torch's operation on the whole input fits the budget and is the faster."""
@@ -133,7 +145,7 @@ class Selection:
         def torch_bytes(rows: int) -> int:
             return footprint(data, rows, self.length) + rows * results
 
-        usable = native is not None and self._torch_is_faster()
+        usable = native is not None and self._torch_is_faster_in_blocks()
         least = radix.LEAST_BYTES + results
         least = min(least, torch_bytes(1)) if usable else least
         budget = self.budget.require(least, f"{self.name} on rows of {self.length} elements")

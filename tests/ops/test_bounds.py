@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from binpool import ops
+from binpool import alloc, ops
 from binpool.ops import footprints, radix
 from binpool.ops.budget import OVERHEAD
 from binpool.tools import sim
@@ -169,6 +169,57 @@ def test_selection_makes_four_passes_and_never_waits(name, launches):
         TABLE[name][0](x, 0)
     assert launches == ["count_digits"] * 4
     assert counted.synchronizations == 0
+
+
+SELECTIONS = {
+    "kthvalue": lambda library, x: library.kthvalue(x, 3),
+    "median": lambda library, x: library.median(x),
+    "median of rows": lambda library, x: library.median(x, -1),
+    "quantile": lambda library, x: library.quantile(x, 0.3, -1),
+}
+
+
+@DRY
+@pytest.mark.parametrize("name", SELECTIONS)
+@pytest.mark.parametrize("shape", [(40_000,), (65_536,), (262_144,), (2, 131_072), (32, 8192)])
+@pytest.mark.parametrize(("dtype", "layout"), [(torch.float32, "dense"), (torch.float64, "gaps")])
+def test_a_small_input_takes_torchs_launches(name, shape, dtype, layout):
+    x, counts = strided(torch.empty(shape, dtype=dtype, device="cuda"), layout), []
+    for library in torch, ops:
+        with sim.counting() as counted:
+            SELECTIONS[name](library, x)
+        counts.append(counted.launches)
+    assert counts[0] == counts[1] > 0
+    assert_within(24 << 20, lambda: SELECTIONS[name](ops, x))
+
+
+@DRY
+@pytest.mark.parametrize(
+    ("shape", "budget"),
+    [((262_145,), "1GiB"), ((262_144,), "1MiB"), ((100, 200_000), "20MiB")],
+    ids=["a long row", "no room", "room for two rows"],
+)
+def test_where_torch_is_slower_or_does_not_fit_the_passes_run(shape, budget, launches):
+    ops.quantile(torch.empty(shape, device="cuda"), 0.3, -1, budget=budget)
+    assert launches == ["count_digits"] * 4
+
+
+@pytest.mark.device(memory="1GiB", fresh=True)
+def test_a_small_input_on_a_full_card(launches):
+    x = torch.empty(262_144, device="cuda")
+    ballast = torch.empty(alloc.available(0) - (4 << 20), dtype=torch.uint8, device="cuda")
+    with pytest.raises(torch.OutOfMemoryError):
+        x.median()
+    assert ops.median(x).device == ballast.device and launches == ["count_digits"] * 4
+
+
+@pytest.mark.device(simulated=True, fresh=True)
+def test_deterministic_mode_finds_the_index_that_torch_will_not(launches):
+    torch.use_deterministic_algorithms(True)
+    x = torch.empty(100_000, device="cuda")
+    with pytest.raises(RuntimeError, match="deterministic"):
+        x.median(0)
+    assert ops.median(x, 0).indices.shape == () and launches == ["count_digits"] * 4
 
 
 @pytest.mark.device(compute=True, simulated=True)
