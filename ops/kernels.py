@@ -8,6 +8,8 @@ whose bounds are arguments.
 import triton
 import triton.language as tl
 
+TIE_ROUNDS = tl.constexpr(8)  # a tile with more distinct keys than this has fewer ties for each
+
 
 @triton.jit
 def load_keys(pointers, inside, WIDTH: tl.constexpr, INFINITY: tl.constexpr, FLIP: tl.constexpr):
@@ -36,21 +38,41 @@ def bisect(table, length, keys, LEVELS: tl.constexpr, RIGHT: tl.constexpr):
     return found
 
 
+@triton.jit
+def lower_firsts(first, bins, wanted, start, TILE: tl.constexpr):
+    """Lower `first[bin]` to the position of the bin's first element in the tile that begins at `start`."""
+    lanes = tl.arange(0, TILE)
+    # Looking spares the atomics once a bin has been met. A stale look only costs time.
+    wanted &= start + lanes < tl.load(first + bins, mask=wanted, other=0, cache_modifier=".cg")
+    # All programs begin at once, with nothing met. So one element at a time speaks for all that tie with it.
+    leader = tl.min(tl.where(wanted, lanes, TILE))
+    rounds = tl.zeros((), tl.int32)
+    while (leader < TILE) & (rounds < TIE_ROUNDS):
+        tied = tl.max(tl.where(lanes == leader, bins, 0))
+        tl.atomic_min(first + tied, start + leader, sem="relaxed")
+        wanted &= bins != tied
+        leader = tl.min(tl.where(wanted, lanes, TILE))
+        rounds += 1
+    tl.atomic_min(first + bins, start + lanes, mask=wanted, sem="relaxed")
+
+
 @triton.jit(do_not_specialize=["offset", "shift", "slots"])
 def count_digits(
     data, row_stride, stride, length, span, offset, shift, slots,
-    prefixes, counts, nans, first,
+    prefixes, counts, nans, first, fullest,
     WIDTH: tl.constexpr, INFINITY: tl.constexpr, FLIP: tl.constexpr,
-    LEVELS: tl.constexpr, TILE: tl.constexpr,
+    LEVELS: tl.constexpr, SHARED: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    """See `torch_passes.count_digits`. The grid is (rows, spans), and slots <= 2**LEVELS."""
+    """See `torch_passes.count_digits`. The grid is (rows, spans), and slots <= 2**LEVELS.
+
+    A program counts SHARED slots in a histogram in shared memory: all of them, or else the `fullest`. The
+    elements of any other slot are too small a share of the row to crowd a global counter.
+    """
     row = tl.program_id(0).to(tl.int64)
     start = tl.program_id(1).to(tl.int64) * span
     stop = tl.minimum(start + span, length)
     table = row * slots * 256
-    # Few bins are counted inside the program. Many are spread thinly enough for atomics.
-    BINS: tl.constexpr = 256 << LEVELS if LEVELS <= 1 else 1
-    totals = tl.zeros((BINS,), tl.int32)
+    totals = tl.zeros((SHARED * 256,), tl.int32)
     nan_totals = tl.zeros((TILE,), tl.int32)
     while start < stop:
         positions = start + tl.arange(0, TILE)
@@ -70,20 +92,23 @@ def count_digits(
                 wanted &= tl.load(known + slot).to(keys.dtype) == keys >> 8
             else:
                 wanted &= tl.load(known).to(keys.dtype) == keys >> 8
-        if LEVELS <= 1:
-            totals += tl.histogram(bins, BINS, mask=wanted)
+        if fullest is None:
+            totals += tl.histogram(bins, SHARED * 256, mask=wanted)
         else:
-            tl.atomic_add(counts + table + bins, 1, mask=wanted, sem="relaxed")
+            place = tl.full((TILE,), -1, tl.int32)
+            for each in tl.static_range(SHARED):
+                place = tl.where(
+                    bins >> 8 == tl.load(fullest + row * SHARED + each).to(tl.int32), each, place
+                )
+            totals += tl.histogram(place << 8 | bins & 255, SHARED * 256, mask=wanted & (place >= 0))
+            tl.atomic_add(counts + table + bins, 1, mask=wanted & (place < 0), sem="relaxed")
         if first is not None:
-            # Looking first spares the atomics when many elements are equal. A stale look only costs time.
-            earliest = tl.load(first + table + bins, mask=wanted, other=0, cache_modifier=".cg")
-            earlier = wanted & (positions + offset < earliest)
-            tl.atomic_min(first + table + bins, positions + offset, mask=earlier, sem="relaxed")
+            lower_firsts(first + table, bins, wanted, start + offset, TILE)
         start += TILE
-    if LEVELS <= 1:
-        tl.atomic_add(
-            counts + table + tl.arange(0, BINS), totals.to(tl.int64), mask=totals > 0, sem="relaxed"
-        )
+    every = tl.arange(0, SHARED * 256)
+    if fullest is not None:
+        every = tl.load(fullest + row * SHARED + (every >> 8)).to(tl.int32) << 8 | every & 255
+    tl.atomic_add(counts + table + every, totals.to(tl.int64), mask=totals > 0, sem="relaxed")
     if nans is not None:
         tl.atomic_add(nans + row, tl.sum(nan_totals).to(tl.int64), sem="relaxed")
 

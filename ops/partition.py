@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from . import radix
-from .device import is_dry, passes_for, send, upload
+from .device import falls_back, is_dry, passes_for, send, upload
 from .keys import Order, bits_of
 
 LONGEST_SORT = 2**31 - 1
@@ -45,6 +45,7 @@ def least_budget(length: int, itemsize: int) -> int:
     return capacity * _bucket_bytes(itemsize)
 
 
+@falls_back
 def sort_row(
     row: torch.Tensor,
     order: Order,

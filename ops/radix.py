@@ -12,10 +12,10 @@ from dataclasses import dataclass
 import torch
 
 from .boxes import boxes
-from .device import passes_for, upload
+from .device import falls_back, passes_for, upload
 from .keys import DIGIT_BITS, DIGITS, Order, bits_of
 from .sharded import WHOLE, Split
-from .torch_passes import CACHED_ELEMENTS
+from .torch_passes import CACHED_ELEMENTS, SHARED_SLOTS
 
 RANK_BYTES = 2 * 8 * DIGITS + 128
 """The tables for one rank of one row."""
@@ -50,10 +50,12 @@ class Rows:
     def length(self) -> int:
         return math.prod(self.data.shape[self.batch_dims :])
 
-    def pieces(self, budget: int) -> Iterator[tuple[int, torch.Tensor]]:
-        """Yield 2-D pieces, each with the position of its first column. Views where strides allow."""
-        bits, element_bytes = bits_of(self.data), passes_for(self.data.device).digit_bytes(self.order)
-        batch_dims = self.batch_dims
+    def pieces(self, budget: int, element_bytes: int) -> Iterator[tuple[int, torch.Tensor]]:
+        """Yield 2-D pieces, each with the position of its first column. Views where strides allow.
+
+        `element_bytes` is what a pass will take for each element of a piece.
+        """
+        bits, batch_dims = bits_of(self.data), self.batch_dims
         try:
             bits, batch_dims = bits.view(self.height, self.length), 1
         except RuntimeError:
@@ -82,41 +84,66 @@ def select(
 
 
 def _locate(rows: Rows, ranks: Sequence[int], budget: int, nan_wins: bool) -> torch.Tensor:
-    device, order = rows.data.device, rows.order
-    remaining = upload(list(ranks), device).repeat(rows.height, 1)
-    nans = remaining.new_zeros(rows.height, 1) if nan_wins and order.infinity else None
-    prefixes = first = None
+    order = rows.order
+    remaining = upload(list(ranks), rows.data.device).repeat(rows.height, 1)
+    prefixes = fullest = None
     for shift in range(order.width - DIGIT_BITS, -1, -DIGIT_BITS):
-        counts = remaining.new_zeros(rows.height, DIGITS * (1 if prefixes is None else len(ranks)))
-        if shift == 0:
-            first = torch.full_like(counts, _ABSENT)
-        for start, piece in rows.pieces(budget):
-            offset = rows.split.offset + start
-            passes_for(device).count_digits(piece, order, shift, prefixes, counts, nans, first, offset)
+        with_nans = nan_wins and order.infinity != 0 and prefixes is None
+        counts, nans, first = _count(rows, shift, prefixes, fullest, with_nans, budget)
         rows.split.sum(counts)
         if nans is not None:
             rows.split.sum(nans)
-            remaining, nans = remaining.where(nans == 0, counts.sum(1, keepdim=True) - 1), None
+            remaining = remaining.where(nans == 0, counts.sum(1, keepdim=True) - 1)
         bins, remaining = _descend(counts, prefixes, remaining)
         prefixes = bins - DIGITS // 2 if prefixes is None else prefixes * DIGITS + bins % DIGITS
+        if shift and len(ranks) > SHARED_SLOTS:
+            fullest = _fullest(counts, bins)
         del counts
     assert first is not None
     return first.gather(1, bins)
 
 
+@falls_back
+def _count(
+    rows: Rows,
+    shift: int,
+    prefixes: torch.Tensor | None,
+    fullest: torch.Tensor | None,
+    with_nans: bool,
+    budget: int,
+) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+    """One pass over this process's part of the rows. Return the tables of `torch_passes.count_digits`."""
+    slots = 1 if prefixes is None else prefixes.shape[1]
+    counts = rows.data.new_zeros(rows.height, DIGITS * slots, dtype=torch.int64)
+    nans = counts.new_zeros(rows.height, 1) if with_nans else None
+    first = torch.full_like(counts, _ABSENT) if shift == 0 else None
+    passes = passes_for(counts.device)
+    for start, piece in rows.pieces(budget, passes.digit_bytes(rows.order)):
+        offset = rows.split.offset + start
+        passes.count_digits(piece, rows.order, shift, prefixes, counts, nans, first, offset, fullest)
+    return counts, nans, first
+
+
 def _descend(
     counts: torch.Tensor, prefixes: torch.Tensor | None, remaining: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the bin that holds each rank, and the rank within that bin. Overwrites `counts`."""
+    """Return the bin that holds each rank, and the rank within that bin. Turns `counts` into running sums."""
     ends = counts.cumsum_(1)
-
-    def start_of(bins: torch.Tensor) -> torch.Tensor:
-        return ends.gather(1, (bins - 1).clamp_(min=0)) * (bins > 0)
-
     if prefixes is not None and prefixes.shape[1] > 1:
-        remaining = remaining + start_of(torch.searchsorted(prefixes, prefixes) * DIGITS)
+        remaining = remaining + _start_of(ends, torch.searchsorted(prefixes, prefixes) * DIGITS)
     bins = torch.searchsorted(ends, remaining, right=True)
-    return bins, remaining - start_of(bins)
+    return bins, remaining - _start_of(ends, bins)
+
+
+def _start_of(ends: torch.Tensor, bins: torch.Tensor) -> torch.Tensor:
+    return ends.gather(1, (bins - 1).clamp_(min=0)) * (bins > 0)
+
+
+def _fullest(ends: torch.Tensor, bins: torch.Tensor) -> torch.Tensor:
+    """The `SHARED_SLOTS` slots of the next pass that will hold the most elements."""
+    sizes = ends.gather(1, bins) - _start_of(ends, bins)
+    sizes[:, 1:].masked_fill_(bins[:, 1:] == bins[:, :-1], 0)  # of equal prefixes, the first slot counts
+    return sizes.topk(SHARED_SLOTS, sorted=False).indices
 
 
 def _fetch(rows: Rows, positions: torch.Tensor) -> torch.Tensor:

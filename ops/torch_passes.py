@@ -14,6 +14,9 @@ from .keys import DIGIT_BITS, DIGITS, Order
 CACHED_ELEMENTS = 1 << 16
 """On a CPU, a piece this long stays in cache from one operation to the next."""
 
+SHARED_SLOTS = 8
+"""The slots that a Triton program counts by itself. Each takes 1 KiB of shared memory and of registers."""
+
 _SCATTER_BYTES = 80
 
 
@@ -31,12 +34,14 @@ def count_digits(
     nans: torch.Tensor | None,
     first: torch.Tensor | None,
     offset: int,
+    fullest: torch.Tensor | None = None,
 ) -> None:
     """Add to `counts[row, slot * DIGITS + digit]` the keys with that digit at `shift`, under that prefix.
 
     `prefixes[row]` is sorted, and of equal ones the first slot counts. For the top digit there are none.
     `nans[row]` gains the number of NaNs, and `first`, shaped like `counts`, falls to the position, plus
-    `offset`, of the first key in each bin.
+    `offset`, of the first key in each bin. With more than `SHARED_SLOTS` slots, `fullest[row]` names that
+    many which hold the most keys. It changes no result.
     """
     keys = order.keys(rows)
     if nans is not None:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 import triton
 
 from binpool.alloc import simulation
 
 from . import kernels
+from .errors import TritonFailed
 from .keys import Order
 
 # A GPU pays for each register, and the interpreter for each operation.
@@ -43,6 +47,16 @@ def _key_format(order: Order) -> dict[str, int]:
     return {"WIDTH": order.width, "INFINITY": order.infinity, "FLIP": order.flip}
 
 
+@contextlib.contextmanager
+def _launching(device: torch.device) -> Iterator[None]:
+    """A launch may build its kernel, with a C compiler, Python's headers and a cache folder to write to."""
+    with torch.cuda.device(device):
+        try:
+            yield
+        except Exception as error:
+            raise TritonFailed(repr(error)) from error
+
+
 def digit_bytes(order: Order) -> int:
     return 0
 
@@ -56,14 +70,16 @@ def count_digits(
     nans: torch.Tensor | None,
     first: torch.Tensor | None,
     offset: int,
+    fullest: torch.Tensor | None = None,
 ) -> None:
     height, length = rows.shape
     slots = 1 if prefixes is None else prefixes.shape[1]
     span = _span(length, _programs(rows.device) // height)
-    with torch.cuda.device(rows.device):
+    shared = 1 << _levels(slots) if fullest is None else fullest.shape[1]
+    with _launching(rows.device):
         kernels.count_digits[height, triton.cdiv(length, span)](
-            rows, *rows.stride(), length, span, offset, shift, slots, prefixes, counts, nans, first,
-            **_key_format(order), LEVELS=_levels(slots), TILE=1 << _tile_bits(length),
+            rows, *rows.stride(), length, span, offset, shift, slots, prefixes, counts, nans, first, fullest,
+            **_key_format(order), LEVELS=_levels(slots), SHARED=shared, TILE=1 << _tile_bits(length),
         )  # fmt: skip
 
 
@@ -75,7 +91,7 @@ def count_buckets(row: torch.Tensor, order: Order, splitters: torch.Tensor, budg
     buckets = len(splitters) + 1
     span = _bucket_span(row, buckets, budget)
     counts = row.new_empty((triton.cdiv(len(row), span), buckets), dtype=torch.int64)
-    with torch.cuda.device(row.device):
+    with _launching(row.device):
         kernels.count_buckets[(len(counts),)](
             row, row.stride(0), len(row), span, splitters, buckets, counts, **_key_format(order),
             LEVELS=max(_levels(buckets), _FEWEST_BUCKET_LEVELS), TILE=1 << _tile_bits(len(row)),
@@ -94,7 +110,7 @@ def scatter_buckets(
     budget: int,
 ) -> None:
     programs, buckets = starts.shape
-    with torch.cuda.device(row.device):
+    with _launching(row.device):
         kernels.scatter_buckets[(programs,)](
             row, row.stride(0), len(row), _bucket_span(row, buckets, budget), splitters, buckets, starts,
             kept, values, 1 if values is None else values.stride(0),

@@ -1,11 +1,14 @@
 """The Triton kernels agree with torch's passes in the tiles that a GPU uses, and compile for real cards."""
 
+import collections
+
 import pytest
 import torch
 
 from binpool import ops
 from binpool.ops import partition, radix, torch_passes
 from binpool.ops.keys import DIGITS, Order, bits_of
+from binpool.ops.torch_passes import SHARED_SLOTS
 from support.ordering import assert_equal, data
 
 LENGTH = 4500  # five tiles, the last one ragged
@@ -22,22 +25,61 @@ def triton_passes(monkeypatch):
 
 
 @pytest.mark.device(compute=True)
-@pytest.mark.parametrize("slots", [0, 1, 2, 5])
+@pytest.mark.parametrize("slots", [0, 1, 2, 5, 8, 11])
 @pytest.mark.parametrize("order", [Order(torch.float32), Order(torch.int64, True)], ids=["float32", "int64"])
 def test_digit_counts(order, slots, triton_passes):
     rows = bits_of(data("special", (LENGTH, 2), order.dtype)).T
     shift = 0 if slots else order.width - 8
     prefixes = (order.keys(rows[:, :slots]).long() >> 8).sort().values if slots else None
+    fullest = torch.tensor([[9, 0, 3, 1, 10, 5, 6, 2], [1, 2, 3, 4, 5, 6, 8, 10]])
 
     def tables(passes, device):
         counts = torch.zeros(2, max(slots, 1) * DIGITS, dtype=torch.int64, device=device)
         nans, first = counts[:, :1].clone(), torch.full_like(counts, 2**62)
         known = prefixes.to(device) if slots else None
-        passes.count_digits(rows.to(device), order, shift, known, counts, nans, first, 2**33)
+        shared = fullest.to(device) if slots > SHARED_SLOTS else None
+        passes.count_digits(rows.to(device), order, shift, known, counts, nans, first, 2**33, shared)
         return counts, nans, first
 
     for actual, expected in zip(tables(triton_passes, "cuda"), tables(torch_passes, "cpu"), strict=True):
         assert_equal(actual, expected)
+
+
+@pytest.fixture
+def crowding(monkeypatch):
+    """Lists, for each atomic operation on global memory, the most lanes that met at one address."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    crowds, perform = [], builder.create_atomic_rmw
+
+    def watched(operation, pointers, values, mask, *arguments):
+        crowds.append(max(collections.Counter(pointers.data[mask.data].tolist()).values(), default=0))
+        return perform(operation, pointers, values, mask, *arguments)
+
+    monkeypatch.setattr(builder, "create_atomic_rmw", watched)
+    return crowds
+
+
+@pytest.mark.device(compute=True, simulated=True)
+@pytest.mark.parametrize("count", [1, 3, 8, 40])
+@pytest.mark.parametrize("distinct", [1, 7])
+def test_tied_elements_never_meet_at_a_global_counter(count, distinct, triton_passes, crowding):
+    x = (torch.arange(2100) % distinct * 1000.0).repeat(2, 1)
+    x[1] = -x[1]
+    ranks = range(10, 2100, 2100 // count)[:count]
+    values, indices = radix.select(radix.Rows(x.cuda(), 1, Order(x.dtype)), ranks, 1 << 20)
+    assert_equal(values, x.sort().values[:, ranks])
+    assert_equal(indices, (values.cpu().abs() / 1000).long())
+    assert max(crowding) == 1
+
+
+@pytest.mark.device(compute=True, simulated=True)
+def test_of_many_ranks_the_one_with_the_most_ties_is_counted_in_shared_memory(triton_passes, crowding):
+    x = torch.cat([torch.full((2000,), 30_000), torch.arange(-50, 50) * 256]).short()
+    ranks = [*range(0, 100, 5), 1000]
+    values, _ = radix.select(radix.Rows(x.cuda(), 0, Order(x.dtype)), ranks, 1 << 20)
+    assert_equal(values[0], x.sort().values[ranks])
+    assert max(crowding) == 1
 
 
 @pytest.mark.device(compute=True)
@@ -112,7 +154,8 @@ def test_compiles(target, monkeypatch):
     ops.quantile(x, 0.3)
     ops.argsort(x.double()[::2], descending=True, budget="2MiB")
     ops.kthvalue(torch.empty(2**31 + 1, dtype=torch.uint8, device="cuda"), 5)
-    radix.select(radix.Rows(x.bfloat16(), 0, Order(torch.bfloat16)), range(5), 1 << 20)
+    for count in 5, 20:
+        radix.select(radix.Rows(x.bfloat16(), 0, Order(torch.bfloat16)), range(count), 1 << 20)
     assert {binary.name for binary in compiled.values()} == {
         "count_digits",
         "count_buckets",
