@@ -2,33 +2,116 @@
 
 from __future__ import annotations
 
+import itertools
+import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from .sizes import format_size
 
-_HEADS = ("layer", "pass", "problem", "first pass", "plan", "workspace", "budget", "time", "check", "reason")
+WIDTH = 80
+_GAP = _INDENT = "  "
+
+Record = Mapping[str, Any]
 
 
-def plan_table(records: Sequence[Mapping[str, Any]]) -> str:
-    """Each record has the fields of a `layers.PlanRecord`."""
+class _Choice(NamedTuple):
+    """The cells of a row, after the layer's."""
+
+    pass_name: str
+    plan: str
+    workspace: str
+    milliseconds: str
+    why: str
+
+
+_HEADS = _Choice("pass", "plan", "workspace", "ms", "why")
+_WIDEST = (15, 16, 11, 8, 4)
+_JUSTIFY = (str.ljust, str.ljust, str.rjust, str.rjust, str.rjust)
+
+
+@dataclass
+class _Group:
+    """The records of one problem on one device."""
+
+    title: str
+    records: list[Record] = field(default_factory=list)
+
+    @property
+    def workspace_bytes(self) -> int:
+        return max(record["workspace_bytes"] or 0 for record in self.records)
+
+
+def plan_table(records: Sequence[Record], most_problems: int | None = None) -> str:
+    """Each problem once, with its layers and a row for each pass, in `WIDTH` columns. Reasons are footnotes.
+
+    A record has the fields of a `layers.PlanRecord`. Beyond `most_problems`, the smallest workspaces go.
+    """
     if not records:
         return "No layer has run on a CUDA device yet."
-    rows = [_HEADS, *map(_cells, records)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    groups = _grouped(records)
+    largest = sorted(range(len(groups)), key=lambda index: -groups[index].workspace_bytes)[:most_problems]
+    notes: dict[str, int] = {}
+    blocks = [(groups[index].title, _rows(groups[index], notes)) for index in sorted(largest)]
+    choices = [_HEADS, *(choice for _, rows in blocks for _, choice in rows)]
+    columns = zip(*choices, strict=True)
+    widths = [min(max(map(len, column)), most) for column, most in zip(columns, _WIDEST, strict=True)]
+    layer_width = WIDTH - sum(len(_GAP) + width for width in widths)
+
+    def line(layer: str, choice: _Choice) -> str:
+        cells = zip(_JUSTIFY, choice, widths, strict=True)
+        fitted = (justify(_shortened(cell, width), width) for justify, cell, width in cells)
+        return _GAP.join([layer.ljust(layer_width), *fitted]).rstrip()
+
+    lines = [line("layer", _HEADS), "-" * WIDTH]
+    for title, rows in blocks:
+        lines += _wrapped(title)
+        lines += (line(_INDENT + _shortened(name, layer_width - len(_INDENT)), row) for name, row in rows)
+    lines.append("-" * WIDTH)
+    for note, number in notes.items():
+        lines += _wrapped(f"{number}: {note}")
+    if len(blocks) < len(groups):
+        lines.append(f"These are the {len(blocks)} of {len(groups):,} problems with the largest workspaces.")
+    return "\n".join(lines)
 
 
-def _cells(record: Mapping[str, Any]) -> tuple[str, ...]:
-    return (
-        record["layer"],
-        record["pass_name"],
-        record["problem"],
-        f"{record['first_kernel']}, {format_size(record['first_workspace_bytes'])}",
-        record["plan"],
-        format_size(record["workspace_bytes"]),
-        "-" if record["budget_bytes"] is None else format_size(record["budget_bytes"]),
-        "-" if record["seconds"] is None else f"{record['seconds'] * 1e3:.3f} ms",
-        "-" if record["plan"] == "torch" else "checked" if record["checked"] else "unchecked",
-        record["reason"],
+def _grouped(records: Sequence[Record]) -> list[_Group]:
+    several_devices = len({record["device"] for record in records}) > 1
+    groups: dict[str, _Group] = {}
+    for record in records:
+        title = record["problem"] + (f" on GPU {record['device']}" if several_devices else "")
+        groups.setdefault(title, _Group(title)).records.append(record)
+    return list(groups.values())
+
+
+def _rows(group: _Group, notes: dict[str, int]) -> list[tuple[str, _Choice]]:
+    """The distinct choices, and beside them as many of the layers as there is room for. Adds to `notes`."""
+    choices = list(dict.fromkeys(_choice(record, notes) for record in group.records))
+    names = list(dict.fromkeys(record["layer"] for record in group.records))
+    room = max(len(choices), 2)
+    if len(names) > room:
+        names[room - 1 :] = [f"and {len(names) - room + 1:,} more"]
+    blank = _Choice(*[""] * len(_HEADS))
+    return [(name or "", choice or blank) for name, choice in itertools.zip_longest(names, choices)]
+
+
+def _choice(record: Record, notes: dict[str, int]) -> _Choice:
+    unchecked = record["plan"] != "torch" and not record["checked"]
+    note = "; ".join(filter(None, [record["reason"], "unchecked" if unchecked else ""]))
+    return _Choice(
+        pass_name=record["pass_name"],
+        plan=record["plan"].partition(" (")[0],  # without its knobs
+        workspace="-" if record["workspace_bytes"] is None else format_size(record["workspace_bytes"]),
+        milliseconds="-" if record["seconds"] is None else f"{record['seconds'] * 1e3:.3f}",
+        why=str(notes.setdefault(note, len(notes) + 1)) if note else "",
     )
+
+
+def _shortened(text: str, width: int) -> str:
+    """Keeps the end, where one layer's name differs from the next."""
+    return text if len(text) <= width else "..." + text[len(text) - width + 3 :]
+
+
+def _wrapped(text: str) -> list[str]:
+    return textwrap.wrap(text, WIDTH, subsequent_indent=2 * _INDENT, break_on_hyphens=False)

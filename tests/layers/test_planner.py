@@ -352,8 +352,9 @@ def test_a_layer_on_another_device_leaves_the_current_one_alone():
 def test_plans_print_as_a_table_and_go_into_dumps(tmp_path):
     assert "No layer" in str(layers.plans())
     train_step(network(1), batch())
-    heading, *rows = str(layers.plans()).splitlines()
-    assert heading.split()[:2] == ["layer", "pass"] and len(rows) == 2 and "unchecked" in rows[0]
+    heading, _, problem, *rows, _, note = str(layers.plans()).splitlines()
+    assert heading.split()[:2] == ["layer", "pass"] and problem == layers.plans()[0].problem
+    assert len(rows) == 2 and "unchecked" in note
     alloc.dump(tmp_path / "stats.json")
     dumped = json.loads((tmp_path / "stats.json").read_text())["sections"]["plans"]
     assert [layers.PlanRecord(**record) for record in dumped] == layers.plans()

@@ -24,6 +24,8 @@ def test_the_demo_shows_plans_and_bins_and_no_loss_that_is_not_real(tmp_path):
     assert "layer4.1.conv2" in shown and "cudnn engine" in shown and "policy cub" in shown
     assert ("on simulated (h100)" in shown) == ("dry run" in shown) == ("loss went" not in shown)
     assert ("dry run" in shown) == sim.active()
+    plans = shown[: shown.index("binpool on GPU")].splitlines()
+    assert max(map(len, plans)) <= 80 and sum("forward" in line for line in plans) == 16  # of 40 layers
 
 
 def test_with_real_values_the_demo_learns(tmp_path):

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import json
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from rich.table import Table
 
-from binpool.alloc import format_size
+from binpool.alloc.plan_table import plan_table
 
 from .. import console, launch
 
@@ -39,22 +38,8 @@ def command(
     else:
         outcome = "This was a dry run: memory and plans are real, values are not. --compute gives real ones."
     console.show(
-        _plan_table(result["plans"]),
+        plan_table(result["plans"]) + "\n",
         result["summary"],
         f"\nTrained {result['model']} for {steps} steps on {result['device']}.\n{outcome}",
         "Next, your own script: binpool run --convert --stats stats.json train.py",
     )
-
-
-def _plan_table(plans: list[dict[str, Any]]) -> Table:
-    table = console.table("Plans", "layer", "pass", "first pass", "chosen", "workspace", "time", left=4)
-    for plan in plans:
-        table.add_row(
-            plan["layer"],
-            plan["pass_name"],
-            f"{plan['first_kernel']}, {format_size(plan['first_workspace_bytes'])}",
-            plan["plan"].partition(" (")[0],  # without its knobs
-            format_size(plan["workspace_bytes"]),
-            "-" if plan["seconds"] is None else f"{plan['seconds'] * 1e3:.3f} ms",
-        )
-    return table

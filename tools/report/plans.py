@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from ..traces.stacks import printable
@@ -16,8 +17,11 @@ def plan_rows(section: object) -> list[dict[str, Any]]:
 
 
 def _row(row: dict[str, Any]) -> dict[str, Any]:
+    seconds = row.get("seconds")
     return {
         **{key: printable(str(row.get(key) or ""), 160) for key in _TEXTS},
         **{key: row[key] if type(row.get(key)) is int else None for key in _SIZES},
+        "device": row["device"] if type(row.get("device")) is int else None,
+        "seconds": seconds if type(seconds) is float and math.isfinite(seconds) else None,
         "checked": row.get("checked") is True,
     }

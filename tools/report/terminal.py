@@ -8,6 +8,7 @@ from typing import Any
 from rich.table import Table
 
 from binpool.alloc import format_size
+from binpool.alloc.plan_table import plan_table
 
 from ..console import show, table
 from ..traces.stacks import printable
@@ -37,7 +38,7 @@ def show_summary(summary: dict[str, Any]) -> None:
         if device["bins"] or device["sizes"]:
             show(_bins(device["bins"]) if device["bins"] else _sizes(device))
     if summary["plans"]:
-        show(_plans(summary["plans"]))
+        show("Plans", plan_table(summary["plans"], _ROWS))
 
 
 def _headline(device: dict[str, Any]) -> Iterator[str]:
@@ -118,13 +119,4 @@ def _sizes(device: dict[str, Any]) -> Table:
         counts = f"{row['requests']:,}", f"{row['blocks_at_peak']:,}"
         nbytes = row["bytes_at_peak"]
         made.add_row(format_size(row["up_to_bytes"]), *counts, format_size(nbytes), _share(nbytes, device))
-    return made
-
-
-def _plans(plans: list[dict[str, Any]]) -> Table:
-    title, rows = _largest("Plans", plans, "workspace_bytes")
-    made = table(title.replace("fullest", "largest"), "layer", "pass", "problem", "plan", "workspace", left=4)
-    for row in rows:
-        workspace = "" if row["workspace_bytes"] is None else format_size(row["workspace_bytes"])
-        made.add_row(row["layer"], row["pass_name"], row["problem"], row["plan"], workspace)
     return made
