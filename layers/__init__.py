@@ -1,5 +1,6 @@
 """cuDNN layers that choose their algorithm and workspace after the first pass."""
 
+from . import rewriters
 from .conv.modules import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from .conversion import convert, revert
 from .norm.checkpoints import from_caffe
@@ -27,3 +28,5 @@ __all__ = [
     "revert",
     "tune",
 ]
+
+rewriters.install()

@@ -1,6 +1,8 @@
 """Turning a model's layers into binpool's, and back.
 
 Only each module's class changes. So its parameters, buffers and hooks, and all that refers to them, stay.
+
+Saved models name `_new`, `_converted`, `_synchronised` and `_fused`, so those keep their names and arguments.
 """
 
 from __future__ import annotations
@@ -38,6 +40,7 @@ _OURS: dict[type, type] = {
 }
 _NAMESAKES = {ours: namesake for namesake, ours in _OURS.items()}
 _BEHAVIOUR = ("forward", "_conv_forward", "_check_input_dim")
+_UNASKED = "_converted_unasked"  # an attribute of the layers that `convert_unasked` changed
 
 
 def convert(model: Model, *, fuse: bool = False, sync: bool = False, process_group: Any = None) -> Model:
@@ -51,6 +54,7 @@ def convert(model: Model, *, fuse: bool = False, sync: bool = False, process_gro
     if process_group is not None and not sync:
         raise ValueError("process_group has no effect without sync=True.")
     for module in model.modules():
+        vars(module).pop(_UNASKED, None)
         if not any(name in vars(module) for name in _BEHAVIOUR):
             _change_class(module, _converted)
     if sync:
@@ -67,14 +71,56 @@ def revert(model: Model) -> Model:
     """Undo `convert`, in place, and return the model. `BatchNormReLU` has no namesake, and stays."""
     _require_module(model, "revert")
     for module in model.modules():
-        passes.unwatch(module)
-        if earlier := vars(module).pop("_before_sync", None):
-            _change_class(module, lambda _, earlier=earlier: earlier)
-            del module.process_group
-        _change_class(module, _reverted)
-        if not isinstance(module, Planned):
-            vars(module).pop("_site", None)
+        revert_module(module)
     return model
+
+
+def revert_module(module: nn.Module) -> None:
+    """`revert`, without the children."""
+    passes.unwatch(module)
+    vars(module).pop(_UNASKED, None)
+    if isinstance(module, Planned) and not isinstance(module, LazyModuleMixin):
+        vars(module).pop("cls_to_become", None)  # from when it was lazy
+    if earlier := vars(module).pop("_before_sync", None):
+        _change_class(module, lambda _: earlier)
+        del module.process_group
+    _change_class(module, _reverted)
+    if not isinstance(module, Planned):
+        vars(module).pop("_site", None)
+
+
+def as_reverted(layer: nn.Module) -> nn.Module:
+    """What `revert` would make of `layer`, sharing its parameters, buffers and hooks."""
+    twin = object.__new__(type(layer))
+    vars(twin).update(vars(layer))
+    revert_module(twin)
+    return twin
+
+
+def was_synchronised(module: nn.Module) -> bool:
+    """Whether `revert` would stop `module` from synchronising."""
+    return "_before_sync" in vars(module)
+
+
+def convert_unasked(model: nn.Module) -> None:
+    """`convert`, for a program that did not call it. Layers that the program itself chose stay its own."""
+    theirs = {id(module) for module in model.modules() if _is_planned(module) and not is_unasked(module)}
+    for module in convert(model).modules():
+        if _is_planned(module) and id(module) not in theirs:
+            vars(module)[_UNASKED] = True
+
+
+def is_unasked(module: nn.Module) -> bool:
+    return _UNASKED in vars(module)
+
+
+def reduce_as_reverted(layer: nn.Module) -> Any:
+    """A result for `layer.__reduce_ex__` that names nothing of binpool's."""
+    return as_reverted(layer).__reduce_ex__(1)  # from 2 on, pickle insists on the class that `layer` has
+
+
+def _is_planned(module: nn.Module) -> bool:
+    return issubclass(_class_of(module), Planned)
 
 
 def _require_module(model: object, function: str) -> None:
@@ -164,7 +210,9 @@ def _fused(kind: type[nn.Module]) -> type:
 def _derive(original: type, maker: Any, *mixins: type, **members: Any) -> type:
     """A subclass of a user's class. It has no name to import, so a pickle calls `maker` to get it again."""
 
-    def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+    def reduce(module: nn.Module, protocol: int) -> Any:
+        if is_unasked(module):
+            return reduce_as_reverted(module)
         return _new, (maker, original), module.__getstate__()
 
     members |= {"_original": original, "__reduce_ex__": reduce, "__module__": original.__module__}

@@ -6,7 +6,6 @@ import atexit
 import multiprocessing.util
 import os
 import sys
-import weakref
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -41,26 +40,12 @@ def prepare() -> None:
             print(f"binpool: {error}", file=sys.stderr)
             raise SystemExit(2) from None
     if launch.convert:
-        _convert_models_when_called()
+        from binpool.layers import automatic
+
+        automatic.install()
     if launch.stats or launch.trace:
         # Only a process that uses CUDA writes files: launchers and data loaders do not.
         torch.cuda._lazy_call(_Outputs(launch).start)
-
-
-def _convert_models_when_called() -> None:
-    """A model is whole by its first call, however it was built, loaded or moved."""
-    from binpool import layers
-
-    seen: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
-
-    def convert(model: torch.nn.Module, _: object) -> None:
-        if torch.compiler.is_compiling() or id(model) in seen:
-            return
-        if not isinstance(model, torch.jit.ScriptModule):
-            layers.convert(model)
-        seen.update((id(module), module) for module in model.modules())
-
-    torch.nn.modules.module.register_module_forward_pre_hook(convert)
 
 
 class _Outputs:

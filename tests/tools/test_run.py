@@ -20,7 +20,7 @@ def binpool_run(folder, *arguments, **variables):
 
 
 DIES = """
-import os, sys, torch
+import os, pickle, sys, torch
 from binpool import layers
 
 assert sys.argv[1:] == ["--stats", "-m", "its own"] and sys.users_sitecustomize_ran
@@ -29,6 +29,7 @@ model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3)).cuda()
 for batch in torch.utils.data.DataLoader(torch.zeros(4, 3, 8, 8), 2, num_workers=1):
     model(batch.cuda())
 assert type(model[0]) is layers.Conv2d and "A100" in torch.cuda.get_device_name()
+assert b"binpool" not in pickle.dumps(model)
 os.chdir("site")
 torch.empty(1 << 30, device="cuda")
 """
