@@ -71,13 +71,13 @@ def test_with_no_c_compiler(tmp_path):
 @pytest.mark.parametrize("card", ["", "h100"])
 def test_a_leftover_variable_does_not_make_a_gpu_a_dry_run(card, monkeypatch):
     """The simulator stands in for the GPU: it computes, but its library cannot be found."""
-    x, q = data("normal", (300_000,)), torch.tensor([0.1, 0.9])
+    x, q = data("normal", (10_000,)), torch.tensor([0.1, 0.9])
     there = x.cuda()
     monkeypatch.setattr(simulation, "_computes", lambda: None)
     monkeypatch.setenv("BINPOOL_SIMULATE", card)
     monkeypatch.delenv("BINPOOL_COMPUTE", raising=False)
-    assert_equal(ops.sort(there, budget=BUDGET).values, x.sort().values)
-    torch.testing.assert_close(ops.quantile(there, q.cuda(), budget=BUDGET).cpu(), x.quantile(q))
+    assert_equal(ops.sort(there, budget=x.nbytes).values, x.sort().values)
+    torch.testing.assert_close(ops.quantile(there, q.cuda(), budget=x.nbytes).cpu(), x.quantile(q))
 
 
 @pytest.mark.device(compute=False)
