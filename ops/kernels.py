@@ -8,7 +8,7 @@ whose bounds are arguments.
 import triton
 import triton.language as tl
 
-TIE_ROUNDS = tl.constexpr(8)  # a tile with more distinct keys than this has fewer ties for each
+TIE_ROUNDS = tl.constexpr(8)  # each costs two reductions, and common keys tend to be met first
 
 
 @triton.jit
