@@ -170,7 +170,9 @@ class TestUnderBinpoolRun:
         reloaded(model)
         with torch.no_grad():
             model.cuda()(images().cuda())
-        assert on_cudnn()
+            after_one_call = layers.plans()
+            model(images().cuda())
+        assert on_cudnn(after_one_call)
 
     def test_a_part_that_was_called_before_the_whole(self):
         model = small()
