@@ -3,13 +3,14 @@
 import pytest
 import torch
 
-from binpool import ops
+from binpool import alloc, ops
 from binpool.ops import footprints, radix
 from binpool.ops.budget import OVERHEAD
 from binpool.tools import sim
 from support.ordering import CUDA, assert_equal, data, nbytes, peak, strided
 
 DRY = pytest.mark.device(simulated=True)
+UNDER_BOTH = pytest.mark.usefixtures("either_allocator")
 LINEAR_ALGEBRA = ["det", "slogdet", "lu_factor", "cholesky", "qr", "solve"]
 
 # Name: the call, and its peak in multiples of a float32 input, input included.
@@ -32,6 +33,13 @@ def launches(monkeypatch):
     names = []
     monkeypatch.setattr(triton.JITFunction, "run", lambda kernel, *_, **__: names.append(kernel.fn.__name__))
     return names
+
+
+@pytest.fixture(
+    params=[pytest.param(name, marks=pytest.mark.device(allocator=name)) for name in ("binpool", "torch")]
+)
+def either_allocator(request):
+    assert (torch.cuda.get_allocator_backend() == "native") == (request.param == "torch")
 
 
 def assert_within(budget, call, device=0):
@@ -59,6 +67,7 @@ def test_selection_on_the_cpu(name, shape):
 
 
 @DRY
+@UNDER_BOTH
 @pytest.mark.parametrize("name", TABLE)
 @pytest.mark.parametrize("layout", ["dense", "transposed", "gaps"])
 @pytest.mark.parametrize(
@@ -80,6 +89,7 @@ def test_the_table(name, shape, dim, layout, launches):
 
 
 @DRY
+@UNDER_BOTH
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.half, torch.float64])
 @pytest.mark.parametrize("with_triton", [True, False])
 def test_other_dtypes_and_a_gpu_without_triton(dtype, with_triton, launches, monkeypatch):
@@ -101,6 +111,7 @@ def test_rows_too_long_for_torch(launches):
 
 
 @DRY
+@UNDER_BOTH
 def test_many_quantiles_and_tiny_rows(launches):
     x, q = torch.empty(10_000_000, 4, device="cuda"), torch.empty(3, device="cuda")
     assert_within(0.04 * x.nbytes, lambda: ops.quantile(x, q, 1))
@@ -112,6 +123,7 @@ def test_many_quantiles_and_tiny_rows(launches):
 
 
 @DRY
+@UNDER_BOTH
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.half, torch.float32, torch.float64])
 @pytest.mark.parametrize("layout", ["dense", "transposed", "gaps"])
 def test_footprints_are_upper_bounds(dtype, layout):
@@ -137,6 +149,16 @@ def test_footprints_are_upper_bounds(dtype, layout):
             assert used.bytes <= footprint + OVERHEAD // 4, (rows, length)
 
 
+@pytest.mark.device(simulated=True, allocator="torch", fresh=True)
+def test_torchs_allocator_counts_the_rest_of_a_block_as_allocated():
+    """Why the bounds leave rounding out: this call asks for its outputs alone, and is charged 1 MiB more."""
+    x = torch.empty(13 << 18, 2, device="cuda")  # the values take 13 MiB of a segment of 14
+    before = torch.cuda.memory_allocated()
+    with peak() as used:
+        results = ops.kthvalue(x, 1, budget=0)
+    assert used.bytes == nbytes(results) == torch.cuda.memory_allocated() - before - (1 << 20)
+
+
 @DRY
 @pytest.mark.parametrize("name", ["kthvalue", "median", "quantile"])
 def test_selection_makes_four_passes_and_never_waits(name, launches):
@@ -147,6 +169,57 @@ def test_selection_makes_four_passes_and_never_waits(name, launches):
         TABLE[name][0](x, 0)
     assert launches == ["count_digits"] * 4
     assert counted.synchronizations == 0
+
+
+SELECTIONS = {
+    "kthvalue": lambda library, x: library.kthvalue(x, 3),
+    "median": lambda library, x: library.median(x),
+    "median of rows": lambda library, x: library.median(x, -1),
+    "quantile": lambda library, x: library.quantile(x, 0.3, -1),
+}
+
+
+@DRY
+@pytest.mark.parametrize("name", SELECTIONS)
+@pytest.mark.parametrize("shape", [(40_000,), (65_536,), (262_144,), (2, 131_072), (32, 8192)])
+@pytest.mark.parametrize(("dtype", "layout"), [(torch.float32, "dense"), (torch.float64, "gaps")])
+def test_a_small_input_takes_torchs_launches(name, shape, dtype, layout):
+    x, counts = strided(torch.empty(shape, dtype=dtype, device="cuda"), layout), []
+    for library in torch, ops:
+        with sim.counting() as counted:
+            SELECTIONS[name](library, x)
+        counts.append(counted.launches)
+    assert counts[0] == counts[1] > 0
+    assert_within(24 << 20, lambda: SELECTIONS[name](ops, x))
+
+
+@DRY
+@pytest.mark.parametrize(
+    ("shape", "budget"),
+    [((262_145,), "1GiB"), ((262_144,), "1MiB"), ((100, 200_000), "20MiB")],
+    ids=["a long row", "no room", "room for two rows"],
+)
+def test_where_torch_is_slower_or_does_not_fit_the_passes_run(shape, budget, launches):
+    ops.quantile(torch.empty(shape, device="cuda"), 0.3, -1, budget=budget)
+    assert launches == ["count_digits"] * 4
+
+
+@pytest.mark.device(memory="1GiB", fresh=True)
+def test_a_small_input_on_a_full_card(launches):
+    x = torch.empty(262_144, device="cuda")
+    ballast = torch.empty(alloc.available(0) - (4 << 20), dtype=torch.uint8, device="cuda")
+    with pytest.raises(torch.OutOfMemoryError):
+        x.median()
+    assert ops.median(x).device == ballast.device and launches == ["count_digits"] * 4
+
+
+@pytest.mark.device(simulated=True, fresh=True)
+def test_deterministic_mode_finds_the_index_that_torch_will_not(launches):
+    torch.use_deterministic_algorithms(True)
+    x = torch.empty(100_000, device="cuda")
+    with pytest.raises(RuntimeError, match="deterministic"):
+        x.median(0)
+    assert ops.median(x, 0).indices.shape == () and launches == ["count_digits"] * 4
 
 
 @pytest.mark.device(compute=True, simulated=True)
@@ -198,6 +271,7 @@ def operands_for(name, A):
 
 
 @pytest.mark.device(simulated=True, devices=2)
+@UNDER_BOTH
 @pytest.mark.parametrize("name", LINEAR_ALGEBRA)
 @pytest.mark.parametrize("n", [3, 40, 300])
 @pytest.mark.parametrize(("home", "devices"), [("cuda", None), ("cpu", [1]), ("cuda", [0, 1])])
@@ -220,6 +294,7 @@ def test_linear_algebra_on_the_cpu(name):
 
 
 @DRY
+@UNDER_BOTH
 @pytest.mark.parametrize("name", LINEAR_ALGEBRA)
 def test_backward_stays_in_the_budget(name):
     def backward(count):
