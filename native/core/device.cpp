@@ -284,6 +284,7 @@ bool DeviceAllocator::uses_pages() noexcept {
 }
 
 void DeviceAllocator::set_limit(size_t bytes) noexcept {
+  if (forked) return;
   Guard guard(lock_);
   books_.limit = std::min<size_t>(bytes, books_.options.limit);
 }
