@@ -14,8 +14,7 @@ from enum import Enum
 
 from binpool.alloc import SetupError
 
-from . import sim
-from .sim.machine import STARTUP, prepended
+from . import sim, startup
 
 _VARIABLE = "BINPOOL_RUN"
 
@@ -44,7 +43,11 @@ class Launch:
 
     def environment(self, simulator: Mapping[str, str] | None = None) -> dict[str, str]:
         """The whole environment of such a process; `simulator` is from `sim.environment`."""
-        variables = {**os.environ, **prepended("PYTHONPATH", [STARTUP]), **(simulator or {})}
+        variables = {
+            **os.environ,
+            **startup.hook(startup.RUN_HOOK, f"{__package__}.session"),
+            **(simulator or {}),
+        }
         variables[_VARIABLE] = json.dumps(asdict(self))
         if Allocator(self.allocator) is Allocator.expandable:
             names = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")

@@ -15,20 +15,10 @@ import torch
 from binpool import alloc
 from binpool.alloc.adapter import install_by_default
 
-from . import sim
-from .fit.messages import VARIABLE as FIT_VARIABLE
 from .launch import Launch
 
 
 def prepare() -> None:
-    if settings := os.environ.get(FIT_VARIABLE):
-        from .fit import probe
-
-        probe.prepare(settings)
-    elif sim.active():
-        from .sim.hooks import attach
-
-        attach()
     launch = Launch.inherited()
     if launch is None:
         return

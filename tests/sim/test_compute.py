@@ -193,7 +193,7 @@ def test_what_cannot_be_computed_raises(capfd):
     with pytest.raises(RuntimeError, match="not supported"):
         graph.replay()
     assert "cannot replay" in capfd.readouterr().err
-    sim.machine.native().cudaGetLastError()
+    sim.preloaded.native().cudaGetLastError()
     with pytest.raises(RuntimeError, match="not supported"):
         torch._C._cuda_sleep(1)  # a launch that no op accounts for
         x + 1

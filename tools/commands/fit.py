@@ -19,6 +19,7 @@ from ..fit.verdict import Examiner, Verdict
 from ..launch import Allocator, Launch
 from ..scripts import SCRIPT_SETTINGS, ModuleFlag, ScriptArgument, python_command
 from ..sim.cards import CONTEXT_BYTES, NCCL_BYTES, card_key
+from ..sim.machine import checked_capacity
 
 SETTINGS = SCRIPT_SETTINGS
 
@@ -56,7 +57,7 @@ def command(
     line = python_command(script, module)
     try:
         card = card_key(card)
-        capacity = int(sim.environment(card, memory, devices)["BINPOOL_SIM_MEMORY"])
+        capacity = checked_capacity(card, memory, devices)
         allowance = (
             CONTEXT_BYTES + NCCL_BYTES * (devices > 1) if context is None else parse_size(context, "context")
         )

@@ -16,6 +16,8 @@ from .. import sim
 from ..console import UserError
 from ..launch import Allocator, Launch
 from ..scripts import SCRIPT_SETTINGS, ModuleFlag, ScriptArgument, python_command
+from ..sim.cards import card_key
+from ..sim.machine import checked_capacity
 
 SETTINGS = SCRIPT_SETTINGS
 
@@ -87,9 +89,7 @@ def _simulator(card: str, memory: str | None, devices: int, compute: bool) -> di
         variables = sim.environment(card, memory, devices, compute)
     except ValueError as error:
         raise UserError(str(error)) from None
-    size = format_size(int(variables["BINPOOL_SIM_MEMORY"]))
+    size = format_size(checked_capacity(card, memory, devices))
     mode = "Values are computed on the CPU." if compute else "Dry run: what it prints or saves is garbage."
-    print(
-        f"binpool: simulating {devices} x {variables['BINPOOL_SIMULATE']} ({size}). {mode}", file=sys.stderr
-    )
+    print(f"binpool: simulating {devices} x {card_key(card)} ({size}). {mode}", file=sys.stderr)
     return variables

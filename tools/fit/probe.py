@@ -28,9 +28,9 @@ from binpool import alloc
 from .. import sim
 from ..sim import recurrent
 from ..sim.dispatch import NotSimulatedError
-from ..startup.sitecustomize import after_import
+from ..startup import after_import
 from . import values
-from .messages import Guesses, Report
+from .messages import VARIABLE, Guesses, Report
 
 _UNCOUNTED = {"cusolverDn": "cuSOLVER", "cufft": "cuFFT", "cusparse": "cuSPARSE"}
 
@@ -157,7 +157,8 @@ def _guard_safetensors() -> None:
     safetensors.serialize_file = serialize_aside
 
 
-def prepare(settings: str) -> None:
+def prepare() -> None:
+    """Takes the place of the simulator's own hook."""
     # The runs of one question are compared with each other, so an unseeded script must repeat itself.
     random.seed(0)
     numpy.random.seed(0)
@@ -168,4 +169,4 @@ def prepare(settings: str) -> None:
         _use_gloo()
     after_import("safetensors", _guard_safetensors)
     recurrent.install()
-    torch.cuda._lazy_call(_Probe(**json.loads(settings)).start)
+    torch.cuda._lazy_call(_Probe(**json.loads(os.environ[VARIABLE])).start)

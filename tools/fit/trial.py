@@ -15,7 +15,7 @@ from pathlib import Path
 from binpool.alloc import cache_dir
 from binpool.alloc.toolchain import NATIVE, build_library
 
-from .. import sim
+from .. import sim, startup
 from ..launch import Launch
 from .messages import VARIABLE, Guesses, Observed, Report
 
@@ -102,6 +102,7 @@ def run(job: Job, command: list[str], memory: int, guesses: Guesses) -> Trial:
     folder = Path(tempfile.mkdtemp(dir=job.scratch))
     settings = {"folder": str(folder), "steps": job.steps, "guesses": asdict(guesses)}
     environment = job.launch.environment(sim.environment(job.card, memory, job.devices))
+    environment |= startup.hook(startup.DEVICE_HOOK, f"{__package__}.probe")
     environment |= {**_QUIET, VARIABLE: json.dumps(settings), "PYTHONUNBUFFERED": "1"}
     # The overlay is this run's alone, so that the next cannot resume from its checkpoints.
     with tempfile.TemporaryDirectory(dir=job.scratch) as overlay, (folder / "output").open("wb") as log:

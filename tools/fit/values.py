@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..sim import compute, dry, randomness
 from ..sim.dispatch import Kernel, NotSimulatedError, Op, host_only, op_named, replace
-from ..startup.sitecustomize import after_import
+from ..startup import after_import
 from .messages import Guesses, Observed
 
 _MOST_INTEGERS, _MOST_FLOATS = 1 << 27, 1 << 20

@@ -16,7 +16,8 @@ from .controls import (
     set_capacity,
     set_driver_version,
 )
-from .machine import active, configure, environment, gpu_count
+from .machine import configure, environment, gpu_count
+from .preloaded import active
 
 __all__ = [
     "CARDS",

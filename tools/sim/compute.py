@@ -16,10 +16,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..startup.sitecustomize import after_import
+from ..startup import after_import
 from . import cudnn_reference, dry, interpreter, randomness
 from .dispatch import Kernel, NotSimulatedError, Op, host_only, on_host, op_named, replace, with_tensors
-from .machine import native
+from .preloaded import native
 from .references import IN_FLOAT32, REFERENCES
 
 # These change or read metadata, or move bytes with a plain copy: their CUDA kernels are right as they are.

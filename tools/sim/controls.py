@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from binpool.alloc import parse_size
 
-from .machine import native
+from .preloaded import native
 
 
 def last_refusal() -> str:

@@ -18,7 +18,7 @@ from torch.nn.functional import pad
 
 from .cudnn_graph import Descriptor, Memory
 from .dispatch import NotSimulatedError, host_only
-from .machine import native
+from .preloaded import native
 
 
 def _convolution(op: Descriptor, memory: Memory) -> None:

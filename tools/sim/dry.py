@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .dispatch import Kernel, NotSimulatedError, on_host, op_named, replace
-from .machine import native
+from .preloaded import native
 
 
 def _wait_for_device() -> None:

@@ -10,9 +10,10 @@ from . import recurrent
 
 
 @cache
-def attach() -> None:
-    recurrent.install()
-    torch.cuda._lazy_call(_install)
+def prepare() -> None:
+    if simulation.simulated():  # the variable that names this hook may reach a process with a real GPU
+        recurrent.install()
+        torch.cuda._lazy_call(_install)
 
 
 def _install() -> None:

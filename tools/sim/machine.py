@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import hashlib
 import os
 import re
 import subprocess
 import sys
-from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
 from binpool.alloc import SetupError, parse_size
-from binpool.alloc.simulation import simulated
 from binpool.alloc.toolchain import NATIVE, build_library, torch_build
 
+from .. import startup
 from .cards import CARDS, card_key
+from .preloaded import active, native
 
 MAX_DEVICES = 16
-STARTUP = Path(__file__).resolve().parent.parent / "startup"
 _LIBRARIES = {
     "libcuda.so.1": ["driver.cpp", "cudnn.cpp", "descriptors.cpp"],
     "libnvidia-ml.so.1": ["nvml.cpp"],
@@ -44,19 +42,19 @@ def libraries() -> list[Path]:
     return built
 
 
-def prepended(variable: str, entries: Iterable[object]) -> dict[str, str]:
-    """A search path of the environment with `entries` first, each once."""
-    inherited = filter(None, os.environ.get(variable, "").split(":"))
-    return {variable: ":".join(dict.fromkeys([*map(str, entries), *inherited]))}
-
-
-def _settings(card: str, memory: int | str | None, devices: int, compute: bool) -> dict[str, str]:
+def checked_capacity(card: str, memory: int | str | None, devices: int) -> int:
+    """The bytes of each card of such a machine. Raises ValueError if it cannot be simulated."""
     key = card_key(card)
     capacity = CARDS[key].memory if memory is None else parse_size(memory, "memory")
     if capacity < 2 << 20:
         raise ValueError(f"memory={memory!r} is less than one page of 2 MiB. Give a unit, as in '24GiB'.")
     if not 1 <= devices <= MAX_DEVICES:
         raise ValueError(f"devices={devices} is out of range. The simulator has 1 to {MAX_DEVICES}.")
+    return capacity
+
+
+def _settings(card: str, memory: int | str | None, devices: int, compute: bool) -> dict[str, str]:
+    key, capacity = card_key(card), checked_capacity(card, memory, devices)
     major, minor = map(int, torch_build().cuda.split(".")[:2])
     return {
         "BINPOOL_SIMULATE": key,
@@ -81,8 +79,8 @@ def environment(
     return {
         **settings,
         "LD_PRELOAD": ":".join([*others, *preload]),  # a sanitizer's runtime must stay first
-        **prepended("LD_LIBRARY_PATH", (path.parent for path in built)),
-        **prepended("PYTHONPATH", [STARTUP]),
+        **startup.prepended("LD_LIBRARY_PATH", (path.parent for path in built)),
+        **startup.hook(startup.DEVICE_HOOK, f"{__package__}.hooks"),
     }
 
 
@@ -99,22 +97,9 @@ def configure(
     if not compute:
         del os.environ["BINPOOL_COMPUTE"]
     if "torch" in sys.modules:
-        from .hooks import attach
+        from . import hooks
 
-        attach()
-
-
-def active() -> bool:
-    """Whether this process is on the simulator."""
-    return simulated()
-
-
-@cache
-def native() -> ctypes.CDLL:
-    """The simulator that was preloaded into this process."""
-    if not active():
-        raise SetupError("This process is not on the simulator. Start it with `binpool run --simulate h100`.")
-    return ctypes.CDLL("libcuda.so.1")
+        hooks.prepare()
 
 
 _COUNT_DEVICES = """

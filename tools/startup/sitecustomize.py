@@ -1,4 +1,4 @@
-"""Python runs this at start-up in every process under `binpool run`, which puts this folder on PYTHONPATH.
+"""Python runs this at start-up in every process that has this folder on PYTHONPATH.
 
 It waits for torch to be imported, so that other processes pay nothing, and runs the user's own
 sitecustomize, which it hides.
@@ -12,6 +12,9 @@ import os
 import sys
 from collections.abc import Callable
 from types import ModuleType
+
+# Each names a module whose `prepare()` is called after torch's import: first for the device, then for the run.
+DEVICE_HOOK, RUN_HOOK = "BINPOOL_DEVICE_HOOK", "BINPOOL_RUN_HOOK"
 
 
 class _Watcher:
@@ -55,9 +58,9 @@ def _prepare() -> None:
     if importlib.util.find_spec("binpool") is None:
         print(f"binpool: {sys.executable} has no binpool, so it runs without it.", file=sys.stderr)
         return
-    from binpool.tools import session
-
-    session.prepare()
+    for variable in (DEVICE_HOOK, RUN_HOOK):
+        if module := os.environ.get(variable):
+            importlib.import_module(module).prepare()
 
 
 def _run_hidden_sitecustomize() -> None:
