@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import json
-import sys
 from collections.abc import Iterator
 from dataclasses import asdict
+from typing import Any
 
 import torch
 
@@ -13,7 +12,8 @@ from binpool import alloc, layers
 from binpool.alloc import format_size, simulation
 from binpool.alloc.statistics import current_document
 
-from . import console, launch, models
+from . import console, models
+from .processes.launch import device_label
 
 _CLASSES = 10
 
@@ -27,7 +27,7 @@ def _batches(size: int, side: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]
         yield images.contiguous(memory_format=torch.channels_last), labels
 
 
-def main(steps: int) -> None:
+def train(steps: int) -> dict[str, Any]:
     real_values = not simulation.dry()
     on_cpu = real_values and simulation.simulated()
     batch, side = (16, 32) if on_cpu else (128, 224)
@@ -37,7 +37,7 @@ def main(steps: int) -> None:
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
     losses, data = [], _batches(batch, side)
     with console.progress() as bar:
-        task = bar.add_task(f"Training on {launch.device_label()}", total=steps)
+        task = bar.add_task(f"Training on {device_label()}", total=steps)
         for _ in range(steps):
             images, labels = next(data)
             with torch.autocast("cuda", torch.bfloat16, enabled=not on_cpu):
@@ -47,10 +47,10 @@ def main(steps: int) -> None:
             optimizer.step()
             if real_values:
                 losses.append(loss.item())
-                bar.update(task, description=f"Loss {losses[-1]:.3f} on {launch.device_label()}")
+                bar.update(task, description=f"Loss {losses[-1]:.3f} on {device_label()}")
             bar.advance(task)
-    result = {
-        "device": launch.device_label(),
+    return {
+        "device": device_label(),
         "model": f"ResNet-18, batch {batch}, {side} x {side}, {'fp32' if on_cpu else 'bf16'}, channels-last",
         "losses": losses if real_values else None,
         "plans": [asdict(record) for record in layers.plans()],
@@ -60,8 +60,3 @@ def main(steps: int) -> None:
         else f"torch's own allocator: peak live {format_size(torch.cuda.max_memory_allocated())}, "
         f"peak held {format_size(torch.cuda.max_memory_reserved())}.",
     }
-    print(json.dumps(result))
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]))

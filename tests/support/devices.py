@@ -53,14 +53,9 @@ def reason_to_skip(item):
 
 def prepare(setup):
     """Make this process, which has not touched CUDA, what `setup` asks for."""
-    from binpool import alloc
     from binpool.tools import sim
+    from binpool.tools.processes.allocators import Allocator
 
     if on_simulator():
         sim.configure(card=setup.card, memory=setup.memory, devices=setup.devices, compute=setup.compute)
-    if setup.allocator == "expandable":
-        import torch
-
-        torch.cuda.memory._set_allocator_settings("expandable_segments:True")
-    elif setup.allocator != "torch":
-        alloc.install(**({"policy": "cub"} if setup.allocator == "cub" else {}), **setup.options)
+    Allocator(setup.allocator).install(**setup.options)

@@ -14,7 +14,7 @@ from binpool.alloc import SetupError
 from binpool.tools import replay
 from binpool.tools.bench import _memory_targets, _recordings
 from binpool.tools.console import UserError
-from binpool.tools.replay import Forks, Habit, Program, compare, parse_contenders, search, speed
+from binpool.tools.replay import Habit, Program, compare, parse_contenders, search, speed
 from binpool.tools.traces import read
 from support.recordings import (
     MIB,
@@ -35,8 +35,8 @@ def forks():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("BINPOOL_LIMIT", "2MiB")  # the user's settings must not reach the contenders
         patch.setenv("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync")
-        with Forks() as server:
-            patch.setattr(replay, "Forks", lambda: contextlib.nullcontext(server))
+        with replay.fork_server() as server:
+            patch.setattr(replay, "fork_server", lambda: contextlib.nullcontext(server))
             yield server
 
 
@@ -179,7 +179,7 @@ def test_built_in_programs_are_recorded_once(tmp_path, monkeypatch):
     paths = _recordings.recordings(["graphs", "streams"])
     programs = [program_of(path) for path in paths.values()]
     assert [(program.peak_bytes > 1 << 30, program.streams) for program in programs] == [(True, 1), (True, 5)]
-    monkeypatch.setattr(_recordings, "Forks", None)
+    monkeypatch.setattr(_recordings, "ForkServer", None)
     assert _recordings.recordings(["graphs", "streams"]) == paths
 
 

@@ -9,7 +9,8 @@ import pytest
 from binpool.tools import sim, traces
 from binpool.tools.commands import run
 from binpool.tools.console import UserError
-from binpool.tools.launch import Allocator, Launch
+from binpool.tools.processes.allocators import Allocator
+from binpool.tools.processes.launch import Launch
 
 SCRIPTS = Path(__file__).parent / "scripts"
 
@@ -82,7 +83,7 @@ def test_a_process_that_never_imports_torch_is_left_alone(tmp_path):
 def test_expandable_segments_are_added_to_the_users_settings(monkeypatch):
     monkeypatch.delenv("PYTORCH_CUDA_ALLOC_CONF", raising=False)
     monkeypatch.setenv("PYTORCH_ALLOC_CONF", "max_split_size_mb:64")
-    found = Launch("expandable").environment()["PYTORCH_ALLOC_CONF"]
+    found = Launch(Allocator.expandable).environment()["PYTORCH_ALLOC_CONF"]
     assert found == "max_split_size_mb:64,expandable_segments:True"
 
 

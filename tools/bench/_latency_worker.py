@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import ctypes
-import json
-import multiprocessing
 import statistics
-import sys
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import numpy
 import torch
 
-from binpool import alloc
 from binpool.alloc import toolchain
-from binpool.tools import console, launch
-from binpool.tools.bench import _latency_scaling as scaling
+
+from .. import console
+from ..processes.allocators import Allocator
+from ..processes.forks import Fork
+from ..processes.launch import device_label
+from . import _latency_scaling as scaling
 
 LIVE_BLOCKS = (16, 1_000, 100_000)
 _PAIRS = 200_000
@@ -34,13 +33,12 @@ def largest_size(live: int) -> int:
     return size
 
 
-def _in_fork(allocator: str, function: Callable[..., float], *arguments: object) -> tuple[float, str]:
+def _in_fork(allocator: Allocator, function: Callable[..., float], *arguments: object) -> tuple[float, str]:
     """What `function` returns under `allocator`, and the device's label."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        if allocator == "binpool":
-            pool.submit(alloc.install).result()
-        pool.submit(torch.cuda.init).result()
-        return pool.submit(function, *arguments).result(), pool.submit(launch.device_label).result()
+    with Fork() as fork:
+        fork.call(allocator.install)
+        fork.call(torch.cuda.init)
+        return fork.call(function, *arguments), fork.call(device_label)
 
 
 def _nanoseconds(library: str, live: int, seed: int) -> float:
@@ -59,7 +57,7 @@ def _nanoseconds(library: str, live: int, seed: int) -> float:
     return float(numpy.median(seconds[_WARM_UP:])) / _PAIRS * 1e9
 
 
-def main(rounds: int) -> None:
+def measure(rounds: int) -> dict[str, Any]:
     library = str(toolchain.build_against_torch("latency.so", [toolchain.NATIVE / "bench/latency.cpp"]))
     trials = [(live, _nanoseconds, library, live, seed) for seed in range(rounds) for live in LIVE_BLOCKS]
     cases = [(case, count) for case in scaling.CASES for count in scaling.FRAGMENTS]
@@ -68,7 +66,7 @@ def main(rounds: int) -> None:
         jobs: list[Any] = [*trials, *((pair, scaling.microseconds, *pair) for pair in cases)]
         for key, *job in bar.track(jobs, description="Allocating"):
             for name, samples in times[key].items():
-                sample, device = _in_fork(name, *job)
+                sample, device = _in_fork(Allocator(name), *job)
                 samples.append(sample)
 
     def medians(key: object, unit: str) -> dict[str, float]:
@@ -83,8 +81,4 @@ def main(rounds: int) -> None:
     slow = [
         {"case": case.__doc__, "fragments": count, **medians((case, count), "us")} for case, count in cases
     ]
-    print(json.dumps({"device": device, "torch": torch.__version__, "rows": rows, "slow_paths": slow}))
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    return {"device": device, "torch": torch.__version__, "rows": rows, "slow_paths": slow}

@@ -25,7 +25,7 @@ from binpool import alloc, layers
 
 from .. import models
 from ..console import progress
-from ..launch import device_label
+from ..processes.launch import device_label
 
 _WARM_UP_STEPS = 4
 _ADAM_STEPS = 10

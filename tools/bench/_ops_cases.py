@@ -1,10 +1,9 @@
-"""Measures `binpool.ops` beside torch, in a process that `binpool bench ops` starts. Prints JSON."""
+"""Measures `binpool.ops` beside torch, in a process that `binpool bench ops` starts."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import math
 import statistics
 import sys
@@ -20,8 +19,10 @@ import torch
 from binpool import ops
 from binpool.ops.budget import OVERHEAD
 from binpool.ops.device import passes_for
-from binpool.tools import launch, sim
-from binpool.tools.console import progress
+
+from .. import sim
+from ..console import progress
+from ..processes.launch import device_label
 
 MATRIX = 40
 _LONG_ROWS = 64
@@ -175,7 +176,7 @@ def measure_all(names: list[str], sizes: list[int]) -> dict[str, Any]:
             for elements in sizes:
                 rows.append(measure(case, elements))
                 bar.advance(task)
-    return {"device": launch.device_label(), "rows": rows}
+    return {"device": device_label(), "rows": rows}
 
 
 def spread() -> dict[str, Any]:
@@ -200,9 +201,4 @@ def spread() -> dict[str, Any]:
         }
         for device, count in zip(devices, handled, strict=True)
     ]
-    return {"device": launch.device_label(), "matrices": len(A), "input_bytes": A.nbytes, "cards": cards}
-
-
-if __name__ == "__main__":
-    request = json.loads(sys.argv[1])
-    print(json.dumps(spread() if request == "spread" else measure_all(**request)))
+    return {"device": device_label(), "matrices": len(A), "input_bytes": A.nbytes, "cards": cards}

@@ -13,7 +13,8 @@ from binpool.alloc.files import replacing
 from binpool.alloc.toolchain import torch_build
 
 from .. import sim
-from ..replay import Forks, Habit
+from ..processes.forks import ForkServer
+from ..replay import Habit
 
 _RECORDED = (
     "resnet50",
@@ -53,7 +54,7 @@ def recordings(names: Sequence[str], on_done: Callable[[], None] = lambda: None)
         for path in paths.values():
             if not path.exists():
                 # Every optimiser imports dynamo, which takes longer than any of the programs.
-                forks = forks or stack.enter_context(Forks(also_import=["torch._dynamo"]))
+                forks = forks or stack.enter_context(ForkServer(__name__, "torch._dynamo"))
                 folder.mkdir(parents=True, exist_ok=True)
                 with replacing(path) as scratch:
                     forks.call(_record, path.stem, scratch)

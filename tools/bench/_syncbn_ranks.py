@@ -1,4 +1,4 @@
-"""The measurements of `binpool bench syncbn`. It forks the ranks, and the first prints JSON."""
+"""The measurements of `binpool bench syncbn`. It forks the ranks, and reports the first one's figures."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from binpool import layers
 
 from .. import sim
 from ..console import progress
-from ..launch import device_label
+from ..processes.launch import device_label
 
 Step = Callable[[], Any]
 
@@ -122,7 +122,7 @@ def _seconds(step: Step) -> float:
     return (time.perf_counter() - started) / _STEPS_A_TURN
 
 
-def _measure(case: Case, batch_size: int, rounds: int) -> dict[str, Any]:
+def _figures(case: Case, batch_size: int, rounds: int) -> dict[str, Any]:
     shape = (batch_size, *case.sample)
     _settle(0)
     steps = _steps(case, shape)
@@ -134,29 +134,26 @@ def _measure(case: Case, batch_size: int, rounds: int) -> dict[str, Any]:
     return {"name": case.name, "twin": case.twin, "shape": shape, **figures}
 
 
-def _rank(rank: int, ranks: int, store: str, batch_size: int, rounds: int) -> None:
+def _rank(rank: int, ranks: int, folder: Path, batch_size: int | None, rounds: int) -> None:
     simulated, devices = sim.active(), min(torch.cuda.device_count(), ranks)
     backend = "gloo" if simulated or devices < ranks else "nccl"  # NCCL wants a GPU for each rank
     torch.cuda.set_device(rank % devices)
-    distributed.init_process_group(backend, store, timedelta(minutes=5), ranks, rank)
+    distributed.init_process_group(backend, (folder / "store").as_uri(), timedelta(minutes=5), ranks, rank)
     batch_size, rounds = batch_size or (4 if simulated else 64), 0 if simulated else rounds
     bar = progress()
     bar.disable = rank > 0
     with bar:
-        cases = [_measure(case, batch_size, rounds) for case in bar.track(_CASES, description="measuring")]
+        cases = [_figures(case, batch_size, rounds) for case in bar.track(_CASES, description="measuring")]
     if rank == 0:
         world = {"device": device_label(), "ranks": ranks, "devices": devices, "backend": backend}
-        print(json.dumps({**world, "rounds": rounds, "cases": cases}), flush=True)
+        (folder / "result").write_text(json.dumps({**world, "rounds": rounds, "cases": cases}))
     distributed.destroy_process_group()
 
 
-def main(ranks: int, batch_size: int, rounds: int) -> None:
+def measure(ranks: int, batch_size: int | None, rounds: int) -> dict[str, Any]:
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")  # the ranks are on one machine
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
-        arguments = (ranks, Path(folder, "store").as_uri(), batch_size, rounds)
+        arguments = (ranks, Path(folder), batch_size, rounds)
         torch.multiprocessing.start_processes(_rank, arguments, ranks, start_method="fork")
-
-
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+        return json.loads(Path(folder, "result").read_text())

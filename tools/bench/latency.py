@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import json
 from typing import Annotated
 
 import typer
 
 from binpool.alloc import format_size
 
-from .. import console, launch
+from .. import console
+from ..processes.allocators import Allocator
+from ..processes.launch import call_in_child
 
 TARGET = 7.0
 MOST_GROWTH = 3.0  # of a slow path's time, with 100 times the fragments
@@ -25,7 +26,7 @@ def command(
     The slow paths are then timed once each, with 1,000 and 100,000 idle fragments. Exits with 1 if a pair is
     less than 7 times faster, or if more fragments triple a time. Example: binpool bench latency --rounds 3
     """
-    result = json.loads(launch.run_module(f"{__package__}._latency_worker", rounds, allocator="torch"))
+    result = call_in_child(f"{__package__}._latency_worker:measure", rounds, allocator=Allocator.torch)
     slow = list(zip(result["slow_paths"][::2], result["slow_paths"][1::2], strict=True))
     if as_json:
         console.show_json(result)

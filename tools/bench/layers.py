@@ -11,7 +11,7 @@ import typer
 from binpool.alloc import format_size
 
 from ..console import JsonFlag, show, show_json, table
-from ..launch import run_module
+from ..processes.launch import run_module
 
 
 class Layout(str, Enum):

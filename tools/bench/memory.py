@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ..commands.replay import AllocatorOption, chosen_timeline
+from ..arguments import AllocatorOption
 from ..console import JsonFlag, UserError, progress, show, show_json, table
+from ..processes.allocators import Allocator
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-    from ..replay import Contender, Forks, Outcome, Program
+    from ..processes.forks import ForkServer
+    from ..replay import Contender, Outcome, Program
 
 TIGHT_CARD = 1.05  # of peak live
 THREADS = (1, 4)
@@ -39,12 +41,12 @@ def command(
 
     Example: binpool bench memory resnet50 my.trace --allocator binpool:page_size=8MiB --allocator expandable
     """
-    from ..replay import Forks, compare, parse_contenders
+    from ..replay import compare, fork_server, parse_contenders
     from ._memory_targets import judge
 
     contenders = parse_contenders(allocator)
     names = _checked(traces)
-    with progress() as bar, Forks() as forks:
+    with progress() as bar, fork_server() as forks:
         programs = _load(names, bar)
         task = bar.add_task("Finding the smallest cards", total=len(programs) * len(contenders))
         cards = [(program, int(TIGHT_CARD * program.peak_bytes)) for program in programs]
@@ -52,7 +54,8 @@ def command(
         rows = [_row(*pair) for pair in zip(programs, outcomes, strict=True)]
         if speed:
             _add_speeds(forks, programs, contenders, rows, bar)
-    targets = [target for each in contenders if each.name == "binpool" for target in judge(each.label, rows)]
+    judged = [each.label for each in contenders if each.allocator is Allocator.binpool]
+    targets = [target for label in judged for target in judge(label, rows)]
     if json:
         header = {"format": "binpool-bench-memory", "version": 1, "simulated": True}
         show_json({**header, "programs": rows, "targets": targets})
@@ -71,7 +74,7 @@ def _checked(given: list[str] | None) -> list[str]:
 
 
 def _load(names: list[str], bar: Progress) -> list[Program]:
-    from ..replay import Program
+    from ..replay import Program, chosen_timeline
     from ..traces import read
     from ._recordings import NAMES, VARIANTS, recordings
 
@@ -109,7 +112,7 @@ def _row(program: Program, outcomes: dict[str, Outcome]) -> dict[str, Any]:
 
 
 def _add_speeds(
-    forks: Forks,
+    forks: ForkServer,
     programs: list[Program],
     contenders: list[Contender],
     rows: list[dict[str, Any]],
@@ -119,7 +122,7 @@ def _add_speeds(
     from ..replay.speed import nanoseconds
 
     # With CUB's defaults most requests go to the driver, so its time here would be the simulator's own.
-    timed = [each for each in contenders if each.name != "cub" or each.options]
+    timed = [each for each in contenders if each.allocator is not Allocator.cub or each.options]
     plain = [pair for pair in zip(programs, rows, strict=True) if pair[0].habit is Habit.NONE]
     jobs = [(program, row, threads) for program, row in plain for threads in THREADS]
     for program, row, threads in bar.track(jobs, description="Timing"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 from typing import Annotated, Any
 
@@ -10,8 +9,9 @@ import typer
 
 from binpool.alloc import format_size
 
-from .. import launch
+from ..arguments import SimulateFlag
 from ..console import JsonFlag, UserError, show, show_json, table
+from ..processes.launch import call_in_child
 
 _WORKER = "binpool.tools.bench._ops_cases"
 _ORDERING = ["sort", "sort-rows", "argsort", "sort-values", "kthvalue", "median", "quantile", "topk"]
@@ -32,9 +32,7 @@ def command(
     case: Annotated[
         list[str] | None, typer.Option(help=f"Run only these: {', '.join(_CASES)}.", show_default="all")
     ] = None,
-    simulate: Annotated[
-        bool, typer.Option("--simulate", help="Use the simulator even if there is a GPU.")
-    ] = False,
+    simulate: SimulateFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Peak memory, passes and time of binpool.ops beside torch's operations.
@@ -53,12 +51,12 @@ def command(
         )
     result: dict[str, Any] = {"device": None, "rows": [], "spread": None}
     if set(names) != {"spread"}:
-        request = json.dumps({"names": names, "sizes": sizes})
-        result |= json.loads(launch.run_module(_WORKER, request, simulate=simulate or None, compute=True))
+        result |= call_in_child(
+            f"{_WORKER}:measure_all", names, sizes, simulate=simulate or None, compute=True
+        )
         _add_growth(result["rows"])
     if "spread" in names:
-        printed = launch.run_module(_WORKER, '"spread"', simulate=True, memory="16GiB", devices=3)
-        result["spread"] = json.loads(printed)
+        result["spread"] = call_in_child(f"{_WORKER}:spread", simulate=True, memory="16GiB", devices=3)
     if as_json:
         show_json(result)
     else:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import json as json_text
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
+from ..arguments import SimulateFlag
 from ..console import JsonFlag, show, show_json, table
-from ..launch import run_module
+from ..processes.launch import call_in_child
 
 _FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "seconds": ("time", lambda seconds: f"{seconds * 1e6:.0f} us"),
@@ -27,7 +27,7 @@ def command(
         int | None, typer.Option(min=1, help="Samples on each rank. Default: 64 on a GPU, 4 simulated.")
     ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Timed turns of each layer, on a GPU.")] = 30,
-    simulate: Annotated[bool, typer.Option("--simulate", help="Simulate even if there is a GPU.")] = False,
+    simulate: SimulateFlag = False,
     json: JsonFlag = False,
 ) -> None:
     """Compare the time, peak memory, launches and collectives of one forward and backward pass.
@@ -36,9 +36,8 @@ def command(
 
     Example: binpool bench syncbn --ranks 4
     """
-    arguments = (f"{__package__}._syncbn_ranks", ranks, batch_size or 0, rounds)
-    printed = run_module(*arguments, simulate=simulate or None, devices=ranks, compute=True)
-    result = json_text.loads(printed.splitlines()[-1])
+    arguments = (f"{__package__}._syncbn_ranks:measure", ranks, batch_size, rounds)
+    result = call_in_child(*arguments, simulate=simulate or None, devices=ranks, compute=True)
     targets = judge(result["cases"])
     if json:
         show_json({"format": "binpool-bench-syncbn", "version": 1, **result, "targets": targets})

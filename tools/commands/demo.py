@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import json
 from typing import Annotated
 
 import typer
 
 from binpool.alloc.plan_table import plan_table
 
-from .. import console, launch
+from .. import console
+from ..processes.allocators import Allocator
+from ..processes.launch import call_in_child
 
 
 def command(
     allocator: Annotated[
-        launch.Allocator, typer.Option(help="cub is binpool with CUB's rule; the others are torch's own.")
-    ] = launch.Allocator.binpool,
+        Allocator, typer.Option(help="cub is binpool with CUB's rule; the others are torch's own.")
+    ] = Allocator.binpool,
     steps: Annotated[int, typer.Option(min=1, help="Training steps.")] = 20,
     compute: Annotated[
         bool, typer.Option("--compute", help="Simulate with real values, on small images.")
@@ -27,10 +28,9 @@ def command(
     It uses the GPU if there is one, else a simulated H100. Example: binpool demo --allocator cub
     """
     simulate = True if compute else None
-    printed = launch.run_module(
-        "binpool.tools.demo", steps, allocator=allocator.value, simulate=simulate, compute=compute
+    result = call_in_child(
+        "binpool.tools.demo:train", steps, allocator=allocator, simulate=simulate, compute=compute
     )
-    result = json.loads(printed.splitlines()[-1])
     if as_json:
         return console.show_json(result)
     if losses := result["losses"]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections import Counter
 from dataclasses import asdict
 from typing import Annotated
@@ -12,7 +11,8 @@ import typer
 from .. import sim
 from ..console import JsonFlag, progress, show, show_json
 from ..doctor.findings import Finding, examine
-from ..launch import run_module
+from ..processes.allocators import Allocator
+from ..processes.launch import call_in_child
 
 
 def command(
@@ -35,10 +35,9 @@ def command(
     if any(finding.status == "FAILED" for finding in findings):
         device, closing = None, "The self-test was not run. Mend the installation first."
     elif device:
-        printed = run_module(
-            "binpool.tools.doctor.selftest", allocator="torch", simulate=simulate, devices=2, compute=True
-        )
-        findings += [Finding(**each) for each in json.loads(printed.splitlines()[-1])]
+        target = "binpool.tools.doctor.selftest:run"
+        found = call_in_child(target, allocator=Allocator.torch, simulate=simulate, devices=2, compute=True)
+        findings += [Finding(**each) for each in found]
         closing = "The self-test ran on " + (
             "the simulator, so it says nothing of a GPU." if simulate else "the GPU."
         )

@@ -12,12 +12,13 @@ import typer
 from binpool.alloc import format_size, parse_size
 
 from .. import sim
+from ..arguments import SCRIPT_SETTINGS, ConvertFlag, ModuleFlag, ScriptArgument, python_command
 from ..console import JsonFlag, UserError, progress, show, show_json, table
 from ..fit import search, trial
 from ..fit.messages import Guesses
 from ..fit.verdict import Examiner, Verdict
-from ..launch import Allocator, Launch
-from ..scripts import SCRIPT_SETTINGS, ModuleFlag, ScriptArgument, python_command
+from ..processes.allocators import Allocator
+from ..processes.launch import Launch
 from ..sim.cards import CONTEXT_BYTES, NCCL_BYTES, card_key
 from ..sim.machine import checked_capacity
 
@@ -45,7 +46,7 @@ def command(
         ),
     ] = None,
     allocator: Annotated[Allocator, typer.Option(help="As for binpool run.")] = Allocator.binpool,
-    convert: Annotated[bool, typer.Option("--convert", help="Apply layers.convert to each model.")] = False,
+    convert: ConvertFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Will it fit? Dry-run an unchanged training script for a few steps on a simulated card.
@@ -68,7 +69,7 @@ def command(
             f"CUDA itself takes {format_size(allowance)} of {format_size(capacity)}. See --context."
         )
     with tempfile.TemporaryDirectory(prefix="binpool-fit-") as scratch, progress() as bar:
-        job = trial.Job(Path(scratch), card, devices, Launch(allocator.value, convert), steps, seconds)
+        job = trial.Job(Path(scratch), card, devices, Launch(allocator, convert), steps, seconds)
         task = bar.add_task("Dry runs", total=None)
 
         def run(arguments: list[str], nbytes: int, guesses: Guesses) -> trial.Trial:

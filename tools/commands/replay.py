@@ -11,6 +11,7 @@ import typer
 
 from binpool.alloc import format_size, parse_size
 
+from ..arguments import AllocatorOption
 from ..console import JsonFlag, UserError, progress, show, show_json, table
 
 if TYPE_CHECKING:
@@ -19,15 +20,6 @@ if TYPE_CHECKING:
 
 _SMALLEST_CARD, _LARGEST_CARD = 2 << 20, 4 << 40
 _REBUILT = "torch (recorded cache)"
-
-AllocatorOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--allocator",
-        metavar="NAME[:OPTION=VALUE,...]",
-        help="binpool, cub, torch or expandable, with any options. Repeatable. The default is all four.",
-    ),
-]
 
 
 def command(
@@ -53,7 +45,7 @@ def command(
 
     Example: binpool replay snapshot.pickle --memory 24GiB
     """
-    from ..replay import Forks, Program, compare, parse_contenders
+    from ..replay import Program, chosen_timeline, compare, fork_server, parse_contenders
     from ..replay.recorded_cache import with_recorded_cache
     from ..report.failure import room_bytes
     from ._reading import read_with_progress
@@ -67,7 +59,7 @@ def command(
         card = min(max(room, _SMALLEST_CARD), _LARGEST_CARD)
     default_torch = [each for each in contenders if each.label == "torch"]
     rebuilt = with_recorded_cache(program, timeline) if default_torch else None
-    with progress() as bar, Forks() as forks:
+    with progress() as bar, fork_server() as forks:
         advance = partial(bar.advance, bar.add_task("Replaying", total=len(contenders) + bool(rebuilt)))
         [outcomes] = compare(forks, [(program, card)], contenders, advance)
         if rebuilt:
@@ -91,20 +83,6 @@ def _card_bytes(memory: str) -> int:
     if not _SMALLEST_CARD <= nbytes <= _LARGEST_CARD:
         raise UserError(f"--memory {memory} is not from 2 MiB to 4 TiB. Give a unit, as in 24GiB.")
     return nbytes
-
-
-def chosen_timeline(capture: Capture, device: int | None) -> Timeline:
-    timelines = {timeline.device: timeline for timeline in capture.timelines}
-    if not timelines:
-        raise UserError(
-            f"{capture.name}: there are no allocations in it to replay. "
-            "Record some with `binpool run --trace FILE SCRIPT`."
-        )
-    if device is None:
-        return max(capture.timelines, key=lambda each: (each.failure is not None, each.live[each.peak]))
-    if device not in timelines:
-        raise UserError(f"{capture.name} has no device {device}, only {', '.join(map(str, timelines))}.")
-    return timelines[device]
 
 
 def _result(

@@ -13,9 +13,10 @@ from binpool.alloc import format_size
 from binpool.alloc.toolchain import torch_build
 
 from .. import sim
+from ..arguments import SCRIPT_SETTINGS, ConvertFlag, ModuleFlag, ScriptArgument, python_command
 from ..console import UserError
-from ..launch import Allocator, Launch
-from ..scripts import SCRIPT_SETTINGS, ModuleFlag, ScriptArgument, python_command
+from ..processes.allocators import Allocator
+from ..processes.launch import Launch
 from ..sim.cards import card_key
 from ..sim.machine import checked_capacity
 
@@ -38,7 +39,7 @@ def command(
     allocator: Annotated[
         Allocator, typer.Option(help="cub is binpool with CUB's rule; torch and expandable are torch's own.")
     ] = Allocator.binpool,
-    convert: Annotated[bool, typer.Option("--convert", help="Apply layers.convert to each model.")] = False,
+    convert: ConvertFlag = False,
     stats: Annotated[Path | None, typer.Option(metavar="FILE", help="Write statistics at exit.")] = None,
     trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Record every allocation.")] = None,
 ) -> None:
@@ -49,13 +50,13 @@ def command(
     Example: binpool run --simulate h100 --stats stats.json train.py --batch-size 64
     """
     line = python_command(script, module)
-    if (stats or trace) and allocator in (Allocator.torch, Allocator.expandable):
+    if (stats or trace) and not allocator.is_ours:
         raise UserError("--stats and --trace record binpool's allocator. Use --allocator binpool or cub.")
     if stats and trace and stats.resolve() == trace.resolve():
         raise UserError(f"--stats and --trace both name {stats}. Give each its own file.")
     if trace and trace.suffix == ".gz":
         raise UserError("a trace is written plain, so that a cut one opens. Gzip it afterwards.")
-    launch = Launch(allocator.value, convert, _output(stats, script), _output(trace, script), os.getpid())
+    launch = Launch(allocator, convert, _output(stats, script), _output(trace, script), os.getpid())
     torch_build()
     if simulate is not None:
         simulator = _simulator(simulate, memory, 1 if devices is None else devices, compute)

@@ -19,7 +19,7 @@ from torch.testing import assert_close
 from binpool.layers import cudnn
 from binpool.layers.cudnn.api import library
 
-from ..launch import run_module
+from ..processes.launch import run_module
 from .figures import simulated_twin
 from .findings import Check, Note, Skipped, expect
 

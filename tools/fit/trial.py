@@ -16,7 +16,7 @@ from binpool.alloc import cache_dir
 from binpool.alloc.toolchain import NATIVE, build_library
 
 from .. import sim, startup
-from ..launch import Launch
+from ..processes.launch import Launch
 from .messages import VARIABLE, Guesses, Observed, Report
 
 # Experiment trackers would file the dry run as an experiment.

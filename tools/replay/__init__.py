@@ -1,8 +1,16 @@
 """Runs recorded allocations through the real allocators, on simulated cards of any size."""
 
 from .contenders import Contender, parse_contenders
-from .forks import Forks
-from .program import Habit, Program
-from .search import Outcome, compare
+from .program import Habit, Program, chosen_timeline
+from .search import Outcome, compare, fork_server
 
-__all__ = ["Contender", "Forks", "Habit", "Outcome", "Program", "compare", "parse_contenders"]
+__all__ = [
+    "Contender",
+    "Habit",
+    "Outcome",
+    "Program",
+    "chosen_timeline",
+    "compare",
+    "fork_server",
+    "parse_contenders",
+]

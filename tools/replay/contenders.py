@@ -3,45 +3,29 @@
 from __future__ import annotations
 
 import json
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from binpool import alloc
-
 from ..console import UserError
+from ..processes.allocators import Allocator
 
-NAMES = ("binpool", "cub", "torch", "expandable")
+NAMES = [allocator.value for allocator in Allocator]
 
 
 @dataclass(frozen=True)
 class Contender:
     label: str
-    name: str
+    allocator: Allocator
     options: dict[str, str] = field(default_factory=dict, compare=False)
 
     def install(self) -> None:
         """Make this the allocator of a process that has not used CUDA."""
+        read = _literal if self.allocator.is_ours else str
         try:
-            if self.name in ("binpool", "cub"):
-                options = {key: _literal(value) for key, value in self.options.items()}
-                alloc.install(**{"policy": "cub" if self.name == "cub" else "arena", **options})
-            else:
-                _configure_torch({"expandable_segments": str(self.name == "expandable"), **self.options})
+            self.allocator.install(**{key: read(value) for key, value in self.options.items()})
         except (TypeError, ValueError) as error:
             raise UserError(f"--allocator {self.label}: {error}") from None
-
-
-def _configure_torch(settings: dict[str, str]) -> None:
-    import torch
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # its successor is not in every supported torch
-        try:
-            torch.cuda.memory._set_allocator_settings(",".join(map(":".join, settings.items())))
-        except RuntimeError as error:
-            raise ValueError(str(error).splitlines()[0]) from None
 
 
 def _literal(text: str) -> Any:
@@ -69,4 +53,4 @@ def _parse(label: str) -> Contender:
     if not all(key.strip() and value.strip() for key, _, value in pairs):
         raise UserError(f"--allocator {label}: write options as NAME:OPTION=VALUE,OPTION=VALUE.")
     options = {key.strip(): value.strip() for key, _, value in pairs}
-    return Contender(label if options else name.lower(), name.lower(), options)
+    return Contender(label if options else name.lower(), Allocator(name.lower()), options)

@@ -10,11 +10,25 @@ import numpy as np
 from binpool.alloc import format_size
 
 from ..console import UserError
-from ..traces import Op, Timeline
+from ..traces import Capture, Op, Timeline
 
 MAX_STREAMS = 65  # the default stream, and torch's two pools of 32
 MAX_PEAK_BYTES = 1 << 40
 INSTRUCTION = np.dtype([("op", "<u2"), ("stream", "<u2"), ("block", "<u4"), ("bytes", "<u8")])
+
+
+def chosen_timeline(capture: Capture, device: int | None) -> Timeline:
+    timelines = {timeline.device: timeline for timeline in capture.timelines}
+    if not timelines:
+        raise UserError(
+            f"{capture.name}: there are no allocations in it to replay. "
+            "Record some with `binpool run --trace FILE SCRIPT`."
+        )
+    if device is None:
+        return max(capture.timelines, key=lambda each: (each.failure is not None, each.live[each.peak]))
+    if device not in timelines:
+        raise UserError(f"{capture.name} has no device {device}, only {', '.join(map(str, timelines))}.")
+    return timelines[device]
 
 
 def replayed_streams(events: np.ndarray) -> np.ndarray:

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 
+from ..processes.forks import ForkServer
 from .contenders import Contender
-from .forks import Forks
 from .program import Program
 from .trials import Trial, loop_library, trial
 
@@ -28,12 +28,17 @@ class Outcome:
     on_card: Trial | None
 
 
+def fork_server() -> ForkServer:
+    """The server that `compare` and `speed.nanoseconds` need."""
+    return ForkServer(trial.__module__)
+
+
 def roomy_card(program: Program) -> int:
     return max(_ROOMY_BYTES, 4 * program.peak_bytes)
 
 
 def compare(
-    forks: Forks,
+    forks: ForkServer,
     programs: Sequence[tuple[Program, int | None]],
     contenders: Sequence[Contender],
     on_done: Callable[[], None] = lambda: None,

@@ -5,8 +5,8 @@ from __future__ import annotations
 import statistics
 from collections.abc import Sequence
 
+from ..processes.forks import ForkServer
 from .contenders import Contender
-from .forks import Forks
 from .program import Program
 from .search import roomy_card
 from .trials import loop_library, timed
@@ -17,7 +17,7 @@ _ALLOCATIONS_IN_A_PASS = 30_000  # for each thread, so that the threads do overl
 
 
 def nanoseconds(
-    forks: Forks, program: Program, contenders: Sequence[Contender], threads: int
+    forks: ForkServer, program: Program, contenders: Sequence[Contender], threads: int
 ) -> dict[str, float]:
     """By label, the median time for an allocation and its free. The contenders take turns, round by round."""
     repeats = max(round(_ALLOCATIONS_IN_A_PASS / program.allocations), 1)

@@ -1,4 +1,4 @@
-"""One replay on one card. Each of these needs a process of its own: call them through `Forks`."""
+"""One replay on one card. Each of these needs a process of its own: call them through `ForkServer`."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable
 from types import ModuleType
 
-# Each names a module whose `prepare()` is called after torch's import: first for the device, then for the run.
+# Each names a module whose `prepare()` is called after torch's import: the device's, then the run's.
 DEVICE_HOOK, RUN_HOOK = "BINPOOL_DEVICE_HOOK", "BINPOOL_RUN_HOOK"
 
 

@@ -10,50 +10,40 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from enum import Enum
+from typing import Any
 
 from binpool.alloc import SetupError
 
-from . import sim, startup
+from .. import sim, startup
+from .allocators import Allocator
 
 _VARIABLE = "BINPOOL_RUN"
-
-
-class Allocator(str, Enum):
-    binpool = "binpool"
-    cub = "cub"
-    torch = "torch"
-    expandable = "expandable"
 
 
 @dataclass(frozen=True)
 class Launch:
     """What each process does when it imports torch."""
 
-    allocator: str = "binpool"
+    allocator: Allocator = Allocator.binpool
     convert: bool = False
     stats: str | None = None
     trace: str | None = None
     root: int = 0  # the process whose files take the names above unchanged
 
     @staticmethod
-    def inherited() -> Launch | None:
-        text = os.environ.get(_VARIABLE)
-        return Launch(**json.loads(text)) if text else None
+    def inherited() -> Launch:
+        fields = json.loads(os.environ[_VARIABLE])
+        return Launch(Allocator(fields.pop("allocator")), **fields)
 
     def environment(self, simulator: Mapping[str, str] | None = None) -> dict[str, str]:
         """The whole environment of such a process; `simulator` is from `sim.environment`."""
-        variables = {
+        return {
             **os.environ,
             **startup.hook(startup.RUN_HOOK, f"{__package__}.session"),
             **(simulator or {}),
+            **self.allocator.variables(),
+            _VARIABLE: json.dumps(asdict(self)),
         }
-        variables[_VARIABLE] = json.dumps(asdict(self))
-        if Allocator(self.allocator) is Allocator.expandable:
-            names = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
-            name = next((name for name in names if variables.get(name)), names[0])
-            variables[name] = ",".join(filter(None, [variables.get(name), "expandable_segments:True"]))
-        return variables
 
 
 def run_module(
@@ -65,7 +55,6 @@ def run_module(
     memory: int | str | None = None,
     devices: int = 1,
     compute: bool = False,
-    variables: Mapping[str, str] | None = None,
 ) -> str:
     """Run `python -m module` in a child with the allocator in place, and return what it printed.
 
@@ -74,12 +63,17 @@ def run_module(
     """
     simulated = not sim.gpu_count() if simulate is None else simulate
     simulator = sim.environment(card, memory, devices, compute) if simulated else None
-    environment = {**Launch(allocator).environment(simulator), **(variables or {})}
+    environment = Launch(Allocator(allocator)).environment(simulator)
     command = [sys.executable, "-m", module, *map(str, arguments)]
     child = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)
     if child.returncode:
         raise SetupError(f"{module} ended with status {child.returncode}. Its messages are above.")
     return child.stdout
+
+
+def call_in_child(target: str, *arguments: object, **choices: Any) -> Any:
+    """Call `module:function` in a child, as `run_module` starts one. Arguments and result go as JSON."""
+    return json.loads(run_module(f"{__package__}", target, json.dumps(arguments), **choices).splitlines()[-1])
 
 
 def device_label() -> str:

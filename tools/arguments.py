@@ -1,4 +1,4 @@
-"""How a command takes a user's script: everything from SCRIPT on is the script's own."""
+"""The arguments and options that several commands take."""
 
 from __future__ import annotations
 
@@ -10,6 +10,18 @@ import typer
 
 from .console import UserError
 
+AllocatorOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--allocator",
+        metavar="NAME[:OPTION=VALUE,...]",
+        help="binpool, cub, torch or expandable, with any options. Repeatable. The default is all four.",
+    ),
+]
+ConvertFlag = Annotated[bool, typer.Option("--convert", help="Apply layers.convert to each model.")]
+SimulateFlag = Annotated[bool, typer.Option("--simulate", help="Use the simulator even if there is a GPU.")]
+
+# Everything from SCRIPT on is the script's own.
 SCRIPT_SETTINGS = {"context_settings": {"allow_interspersed_args": False}}
 
 ScriptArgument = Annotated[

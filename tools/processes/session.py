@@ -1,4 +1,4 @@
-"""What a process under `binpool run` does once it has imported torch. See `launch` and `startup/`."""
+"""What a process under `binpool run` does once it has imported torch. See `launch`."""
 
 from __future__ import annotations
 
@@ -20,11 +20,9 @@ from .launch import Launch
 
 def prepare() -> None:
     launch = Launch.inherited()
-    if launch is None:
-        return
-    if launch.allocator in ("binpool", "cub"):
+    if launch.allocator.is_ours:
         try:
-            install_by_default(**({"policy": "cub"} if launch.allocator == "cub" else {}))
+            install_by_default(**launch.allocator.options)
         except (alloc.SetupError, ValueError) as error:
             # Not an Exception: libraries that probe for torch would swallow it and go on without us.
             print(f"binpool: {error}", file=sys.stderr)
