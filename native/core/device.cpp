@@ -5,7 +5,7 @@
 namespace binpool {
 namespace {
 
-void report(Status& status, Status::Code code, const char* message) {
+__attribute__((cold, noinline)) void report(Status& status, Status::Code code, const char* message) {
   status.code = code;
   std::snprintf(status.message, sizeof status.message, "%s", message);
 }
@@ -33,13 +33,14 @@ void DeviceAllocator::guarded(Status& status, Work work) noexcept {
 
 // The fast path.
 
-Address DeviceAllocator::allocate(size_t size, Stream stream, Status& status) noexcept {
+__attribute__((flatten)) Address DeviceAllocator::allocate(size_t size, Stream stream,
+                                                           Status& status) noexcept {
   Address address = 0;
   if (size > kMaxRequest) report(status, Status::kOutOfMemory, "");
   if (size == 0 || size > kMaxRequest) return 0;
   guarded(status, [&] {
     Lane& lane = prepare(stream);
-    if (Block* block = policy_->take(lane, size)) {
+    if (Block* block = directly([&](auto& policy) { return policy.take(lane, size); })) {
       address = enter(block, size);
       ++books_.ledger.rows[block->bin].hits;
     } else if ((block = miss(lane, size))) {
@@ -62,7 +63,7 @@ inline Address DeviceAllocator::enter(Block* block, size_t size) {
   block->state = Block::kLive;
   block->requested = size;
   block->waits = 0;
-  block->bin = policy_->row(block->size);
+  block->bin = directly([&](auto& policy) { return policy.row(block->size); });
   ++block->lane->blocks;
   live_.insert(block);
   if (block->heap == kCoarseHeap) books_.cycle.placed(block->size);
@@ -70,7 +71,7 @@ inline Address DeviceAllocator::enter(Block* block, size_t size) {
   return block->address;
 }
 
-size_t DeviceAllocator::free(Address address) noexcept {
+__attribute__((flatten)) size_t DeviceAllocator::free(Address address) noexcept {
   if (forked.load(std::memory_order_relaxed)) return kAlignment;  // the parent's block, and its business
   Guard guard(lock_);
   Block* block = live_.remove(address);
@@ -86,7 +87,7 @@ inline void DeviceAllocator::release(Block* block) {
   books_.ledger.reusable(*block);
   --block->lane->blocks;
   if (block->heap == kCoarseHeap) books_.cycle.released(block->size);
-  policy_->put(block);
+  directly([&](auto& policy) { policy.put(block); });
 }
 
 // The slow path.

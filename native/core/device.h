@@ -4,9 +4,9 @@
 #include <optional>
 #include <string>
 
+#include "arena.h"
 #include "lock.h"
 #include "pending.h"
-#include "policy.h"
 #include "table.h"
 
 namespace binpool {
@@ -59,6 +59,12 @@ class DeviceAllocator final : public Core {
   // Does nothing in a forked child, and turns what `work` throws into `status`.
   template <class Work>
   void guarded(Status& status, Work work) noexcept;
+
+  // Calls `work` with the policy, and without a virtual call if that is an arena.
+  template <class Work>
+  auto directly(Work work) {
+    return books_.options.policy == Options::kArena ? work(static_cast<Arena&>(*policy_)) : work(*policy_);
+  }
 
   Lane& prepare(Stream stream);
   Address enter(Block* block, size_t size);

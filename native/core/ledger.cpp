@@ -21,7 +21,7 @@ void Ledger::transfer(Heap from, Heap to, size_t bytes) {
   if (&part(from) != &part(to)) part(from).let_go(bytes), part(to).hold(bytes);
 }
 
-void Ledger::tell(Event::Kind kind, const Block& block, void* stream) const {
+__attribute__((cold, noinline)) void Ledger::tell(Event::Kind kind, const Block& block, void* stream) const {
   if (observer)
     observer->on({kind, device_, block.address, block.size, block.requested, stream, false, false, 0});
 }

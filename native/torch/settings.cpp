@@ -81,9 +81,10 @@ void note_new_tracker() {
 
 void refuse_late_registration() {
   const char* hook = registered_late.load(std::memory_order_relaxed) ? registration_hook() : nullptr;
-  TORCH_CHECK(!hook, hook,
-              " registers memory that must not move, but was set after binpool had put CUDA tensors on pages. "
-              "Set it before the first CUDA tensor, or use binpool.alloc.install(backing=\"malloc\").");
+  TORCH_CHECK(
+      !hook, hook,
+      " registers memory that must not move, but was set after binpool had put CUDA tensors on pages. "
+      "Set it before the first CUDA tensor, or use binpool.alloc.install(backing=\"malloc\").");
 }
 
 // torch holds `backend:native` against the allocator's name.
