@@ -4,7 +4,6 @@ import copy
 import io
 import pickle
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,12 +15,10 @@ from torch.fx.experimental.optimization import fuse as fold
 from binpool import layers
 from binpool.layers import automatic
 from binpool.layers.planning.sites import Planned
-from support import saved_models
-from support.layer_checks import assert_same_results, distance, on_cudnn, results
+from support.layer_checks import assert_same_results, on_cudnn, results
 from support.saved_models import Residual, Stem
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*(reduce_range|observer)")
-RELEASES = sorted((Path(__file__).parent / "saved").iterdir())
 EVERY_WAY = pytest.mark.parametrize("sync", [False, True], ids=["local", "sync"])
 
 
@@ -40,25 +37,6 @@ def small():
 
 def images():
     return torch.randn(4, 2, 4, 4, generator=torch.Generator().manual_seed(1))
-
-
-@pytest.mark.device(compute=True)
-@pytest.mark.parametrize("fuse", [False, True])
-@EVERY_WAY
-@pytest.mark.parametrize("path", RELEASES, ids=lambda path: path.stem)
-def test_a_releases_saved_model_loads_trains_and_reverts(path, fuse, sync, no_tf32):
-    model, input, output = torch.load(path, weights_only=False)[fuse, sync]
-    plain = saved_models.network()
-    plain.load_state_dict(model.state_dict())
-    plain(input)
-    assert kinds(model) == kinds(layers.convert(copy.deepcopy(plain), fuse=fuse, sync=sync))
-    torch.testing.assert_close(model(input), output)
-    expected = results(plain, [input])
-    actual = results(model.cuda(), [input.cuda()])
-    for name in "output", "input 0", "1.running_var", "3.conv.weight":
-        assert distance(actual[name], expected[name]) < 1e-3, name
-    assert {"0", "3.norm"} <= {record.layer for record in layers.plans()}
-    assert kinds(layers.revert(model)) == kinds(plain)
 
 
 def test_a_layer_that_was_lazy_reverts_without_a_trace():

@@ -1,11 +1,4 @@
-"""Whole models as a release saved them. The files in tests/layers/saved name the classes here, so keep those.
-
-To add a release's, run this with that release installed and `tests` on PYTHONPATH:
-
-    binpool run --simulate h100 --compute -m support.saved_models tests/layers/saved/VERSION.pt
-"""
-
-import sys
+"""Whole models as a release saves them. The files in tests/promises name the classes here, so keep those."""
 
 import torch
 from torch import nn
@@ -52,9 +45,3 @@ def save(path):
         model.zero_grad()
         saved[fuse, sync] = model.cpu(), input, model(input).detach()
     torch.save(saved, path)
-
-
-if __name__ == "__main__":
-    from support import saved_models  # a pickle would otherwise look for the classes in __main__
-
-    saved_models.save(sys.argv[1])
