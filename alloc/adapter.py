@@ -166,8 +166,10 @@ def device_index(device: Any) -> int:
     """The index of a device as torch names them; None is the current one. Starts CUDA."""
     import torch
 
+    from . import torch_private
+
     torch.cuda.init()
-    index = torch.cuda._utils._get_device_index(device, optional=True)
+    index = torch_private.device_index(device)
     if not 0 <= index < torch.cuda.device_count():
         raise ValueError(f"There is no CUDA device {index}: this process sees {torch.cuda.device_count()}.")
     return index

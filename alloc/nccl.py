@@ -12,18 +12,16 @@ _REGISTERS_EVERY_PAGE = (2, 29, 2)
 _set_by_us = False
 
 
-def _version() -> tuple[int, ...] | None:
-    import torch
-
-    return tuple(torch.cuda.nccl.version()[:3]) if hasattr(torch._C, "_nccl_version") else None
-
-
 def suit(options: Options) -> None:
     """Default NCCL_GRAPH_REGISTER to 0 where `options` allow pages and NCCL is too old for them."""
+    from . import torch_private
+
     global _set_by_us
     if _set_by_us and os.environ.get(_VARIABLE) == "0":
         del os.environ[_VARIABLE]
-    version = _version() if options.policy == "arena" and options.backing != "malloc" else None
+    version = (
+        torch_private.nccl_version() if options.policy == "arena" and options.backing != "malloc" else None
+    )
     _set_by_us = version is not None and version < _REGISTERS_EVERY_PAGE and _VARIABLE not in os.environ
     if _set_by_us:
         os.environ[_VARIABLE] = "0"

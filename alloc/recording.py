@@ -60,6 +60,8 @@ class Recording:
     def _start(self) -> None:
         import torch
 
+        from . import torch_private
+
         header = {
             "format": FORMAT,
             "version": VERSION,
@@ -68,7 +70,7 @@ class Recording:
             "root": str(Path(__file__).parents[1]),  # tells binpool's frames from the program's
         }
         self._file.write(f"{json.dumps(header)}\n".encode())
-        current_node = id(torch._C._current_autograd_node) if self._stacks else None
+        current_node = id(torch_private.current_autograd_node) if self._stacks else None
         self._recorder = self._library.binpool_record_start(self._file.fileno(), current_node)
         if self._recorder is None:
             raise SetupError("Too many recordings or threads are open at once. End one first.")

@@ -11,21 +11,6 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from .keys import DTYPES
-
-
-def is_ours(tensor: object) -> bool:
-    """Whether `tensor` has elements that these algorithms can order. Anything else is torch's to answer."""
-    return (
-        isinstance(tensor, torch.Tensor)
-        and tensor.device.type in ("cpu", "cuda")
-        and tensor.layout == torch.strided
-        and not tensor.is_nested
-        and tensor.dtype in DTYPES
-        and tensor.ndim > 0
-        and tensor.numel() > 0
-    )
-
 
 @functools.cache
 def check_dtype(operation: Callable[..., object], dtype: torch.dtype, *arguments: object) -> None:

@@ -24,7 +24,7 @@ def world(request):
     distributed.init_process_group("fake", rank=0, world_size=getattr(request, "param", 3), store=FakeStore())
     yield
     distributed.destroy_process_group()
-    assert not launching._failed, "Triton failed, and torch's ops stood in"
+    assert not launching.triton.failed, "Triton failed, and torch's ops stood in"
 
 
 def empty(shape, last, dtype=torch.bfloat16):
@@ -137,7 +137,7 @@ def test_a_machine_that_cannot_run_triton_gets_one_warning_and_no_wait(monkeypat
         raise RuntimeError("Failed to find C compiler")
 
     monkeypatch.setattr(kernels.merge, "run", no_compiler)
-    monkeypatch.setattr(launching, "_failed", False)
+    monkeypatch.setattr(launching.triton, "failed", False)
     input = empty(SHAPES[2], True)
     step = step_of(SyncBatchNorm(64, momentum=None, device="cuda"), input, empty(SHAPES[2], False))
     with pytest.warns(RuntimeWarning, match="Failed to find C compiler"):

@@ -9,7 +9,7 @@ import torch
 import torch.distributed
 
 from binpool import alloc
-from binpool.alloc import adapter, nccl
+from binpool.alloc import adapter, torch_private
 from binpool.alloc.statistics import current_document
 from binpool.tools import sim
 from support.children import as_under_torch, in_fork, run_script
@@ -153,8 +153,8 @@ def test_a_fraction_set_at_run_time_applies_as_in_torch():
     ],
 )
 def test_an_old_nccl_does_not_register_pages_in_graphs(version, options, given, expected, monkeypatch):
-    assert nccl._version() >= (2, 20)
-    monkeypatch.setattr(nccl, "_version", lambda: version)
+    assert torch_private.nccl_version() >= (2, 20)
+    monkeypatch.setattr(torch_private, "nccl_version", lambda: version)
     monkeypatch.delenv("NCCL_GRAPH_REGISTER", raising=False)
 
     def program():

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from binpool import alloc, ops
-from binpool.ops import footprints, radix
 from binpool.ops.budget import OVERHEAD
+from binpool.ops.ordering import footprints, radix
 from binpool.tools import sim
 from support.ordering import CUDA, assert_equal, data, nbytes, peak, strided
 
@@ -93,7 +93,7 @@ def test_the_table(name, shape, dim, layout, launches):
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.half, torch.float64])
 @pytest.mark.parametrize("with_triton", [True, False])
 def test_other_dtypes_and_a_gpu_without_triton(dtype, with_triton, launches, monkeypatch):
-    monkeypatch.setattr("binpool.ops.device._runs_triton", lambda _: with_triton)
+    monkeypatch.setattr("binpool.alloc.triton_probe._supports", lambda _: with_triton)
     x, budget = torch.empty(40_000_000, dtype=dtype, device="cuda")[::2], 64 << 20
     assert_within(budget, lambda: ops.sort(x, budget=budget))
     assert_within(budget, lambda: ops.argsort(x, budget=budget))

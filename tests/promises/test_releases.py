@@ -5,6 +5,7 @@ Each folder here was made by that commit: see tests/support/release.py. Nothing 
 
 import copy
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -42,6 +43,10 @@ def test_a_break_would_be_seen(folder, change, found):
     released, now = stored(folder / "interface.json"), stored(folder / "interface.json")
     change(now)
     assert next(interface.breaks(released, now)) == found
+
+
+def test_a_pickle_finds_each_public_function_and_class(folder):
+    assert pickle.loads((folder / "names.pickle").read_bytes()).items() <= dict(interface.public()).items()
 
 
 @pytest.mark.parametrize("name", ["stats.json", "run.trace"])

@@ -12,13 +12,17 @@ import typer
 PACKAGES = ("alloc", "layers", "ops")
 
 
+def public():
+    for package in PACKAGES:
+        module = importlib.import_module(f"binpool.{package}")
+        yield from ((f"{package}.{name}", getattr(module, name)) for name in module.__all__)
+
+
 def describe():
     """By dotted name or command, its parameters. A name that takes none has an empty list."""
     found = {}
-    for package in PACKAGES:
-        module = importlib.import_module(f"binpool.{package}")
-        for name in module.__all__:
-            found |= _member(f"{package}.{name}", getattr(module, name))
+    for name, value in public():
+        found |= _member(name, value)
     with mock.patch.object(typer.Typer, "__call__", autospec=True) as called:
         [script] = metadata.entry_points(group="console_scripts", name="binpool")
         script.load()()

@@ -6,6 +6,7 @@ binpool run --simulate h100 --compute -m support.release tests/promises/COMMIT
 import contextlib
 import json
 import os
+import pickle
 import shutil
 import sys
 import tempfile
@@ -33,6 +34,7 @@ def write(folder):
     folder.mkdir(parents=True)
     rows = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in interface.describe().items())
     (folder / "interface.json").write_text("{\n" + ",\n".join(rows) + "\n}\n")
+    (folder / "names.pickle").write_bytes(pickle.dumps(dict(interface.public()), protocol=2))
     with tempfile.TemporaryDirectory() as cache:
         shutil.copytree(alloc.cache_dir() / "lib", Path(cache, "lib"))
         os.environ["BINPOOL_CACHE_DIR"] = cache

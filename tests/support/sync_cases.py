@@ -143,7 +143,7 @@ def check(case, device, group=None):
         inputs, gradients = draw(case, size, step)
         input = LAYOUTS[layout](inputs[rank].to(device, copy=True))
         gradient = LAYOUTS[case.gradient or layout](gradients[rank].to(device))
-        with warnings.catch_warnings(), mock.patch.object(launching, "_failed", not case.triton):
+        with warnings.catch_warnings(), mock.patch.object(launching.triton, "failed", not case.triton):
             warnings.filterwarnings("error", "SyncBatchNorm")
             actual = _actual(ours, input, gradient, group)
         expected = _expected(reference, inputs, gradients, rank)

@@ -19,7 +19,7 @@ import torch
 
 from binpool import ops
 from binpool.ops.budget import OVERHEAD
-from binpool.ops.device import passes_for
+from binpool.ops.ordering.passes import passes_for
 from binpool.tools import launch, sim
 from binpool.tools.console import progress
 

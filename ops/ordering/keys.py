@@ -73,3 +73,16 @@ class Order:
             is_nan = keys.bitwise_and_(self.highest) > self.infinity
             keys.bitwise_xor_(sign).sub_(sign).masked_fill_(is_nan, self.highest)
         return keys.bitwise_xor_(self.flip) if self.flip else keys
+
+
+def is_ours(tensor: object) -> bool:
+    """Whether `tensor` has elements that these algorithms can order. Anything else is torch's to answer."""
+    return (
+        isinstance(tensor, torch.Tensor)
+        and tensor.device.type in ("cpu", "cuda")
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+        and tensor.dtype in DTYPES
+        and tensor.ndim > 0
+        and tensor.numel() > 0
+    )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .arguments import adopt
+from ..arguments import adopt
 from .routines import compact
 
 Array = torch.Tensor | np.ndarray

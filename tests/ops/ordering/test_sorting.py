@@ -7,7 +7,7 @@ import torch
 from torch.autograd import forward_ad
 
 from binpool import ops
-from binpool.ops import partition
+from binpool.ops.ordering import partition
 from support.ordering import (
     FLOATS,
     INTEGERS,
@@ -125,7 +125,9 @@ def test_an_unlucky_sample_costs_a_pass_and_no_memory(device, monkeypatch):
 
 
 def test_torch_does_it_when_it_fits(device, monkeypatch):
-    monkeypatch.setattr("binpool.ops.sorting._Job.run", lambda _: pytest.fail("torch's would have fitted"))
+    monkeypatch.setattr(
+        "binpool.ops.ordering.sorting._SortCall.run", lambda _: pytest.fail("torch's would have fitted")
+    )
     x = data("normal", (100_000,))
     for budget in (None, "1GiB"):
         check_sort(x, device, budget)

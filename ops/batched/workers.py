@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import torch
 
+from ..boxes import Box
+from ..device import is_dry
 from . import arrays
 from .arrays import HOST, Array, Item
-from .boxes import Box
-from .device import is_dry
 from .routines import NO_FAILURE, Routine, Tensors, first_failure
 
 Report = tuple[int, int]  # matrices done since the last report, and a failure or NO_FAILURE

@@ -7,15 +7,10 @@ from typing import Any
 
 import torch
 
-from .boxes import memory_order
-from .sharded import WHOLE, Split
+from ..boxes import memory_order
+from ..sharded import WHOLE, Split
 
 Pair = tuple[torch.Tensor, torch.Tensor]
-
-
-def saveable(input: Any) -> Any:
-    """A view: under checkpointing, torch 2.9 drops the hooks of a leaf that a Python function saves."""
-    return input.view_as(input) if isinstance(input, torch.Tensor) and input.requires_grad else input
 
 
 class Picked(torch.autograd.Function):

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
+from ..boxes import boxes
+from ..budget import Budget, Size
 from . import arrays
 from .arrays import Array, Item
-from .boxes import boxes
-from .budget import Budget, Size
 from .routines import NO_FAILURE, Routine, failure_index
 from .workers import Pipeline, Work, Worker, in_place
 

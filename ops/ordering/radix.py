@@ -11,10 +11,11 @@ from dataclasses import dataclass
 
 import torch
 
-from .boxes import boxes
-from .device import falls_back, passes_for, upload
+from ..boxes import boxes
+from ..device import upload
+from ..sharded import WHOLE, Split
 from .keys import DIGIT_BITS, DIGITS, Order, bits_of
-from .sharded import WHOLE, Split
+from .passes import falls_back, passes_for
 from .torch_passes import CACHED_ELEMENTS, SHARED_SLOTS
 
 RANK_BYTES = 2 * 8 * DIGITS + 128

@@ -7,7 +7,7 @@ import torch
 from torch.autograd import forward_ad
 
 from binpool import ops
-from binpool.ops import radix, selection
+from binpool.ops.ordering import radix, selection
 from support.ordering import (
     FLOATS,
     INTEGERS,

@@ -12,22 +12,23 @@ from typing import Any
 
 import torch
 
-from . import footprints, partition, radix
-from .arguments import (
+from binpool.alloc.torch_private import saveable
+
+from ..arguments import (
     adopt,
     adopt_beside,
     check_dtype,
     is_differentiated,
-    is_ours,
     resized,
     unpack_out,
     wrap_dim,
 )
-from .boxes import boxes
-from .budget import Budget, Size
-from .gradients import Picked, Sorted, saveable
-from .keys import Order
-from .sharded import WHOLE, Layout, is_dtensor, refuse_out
+from ..boxes import boxes
+from ..budget import Budget, Size
+from ..sharded import WHOLE, Layout, is_dtensor, refuse_out
+from . import footprints, partition, radix
+from .gradients import Picked, Sorted
+from .keys import Order, is_ours
 
 
 def sort(
@@ -49,7 +50,7 @@ def sort(
         local = functools.partial(sort, descending=descending, stable=stable, indices=indices, budget=budget)
         return _on_shard("sort", local, input, dim, out)
     native = functools.partial(torch.sort, dim=dim, descending=descending, stable=stable)
-    job = _Job.sorting(input, dim, descending, native, (True, indices), budget, out)
+    job = _SortCall.sorting(input, dim, descending, native, (True, indices), budget, out)
     if indices:
         return native(input, out=out) if job is None else torch.return_types.sort(job.differentiable())
     if job is None:
@@ -78,7 +79,7 @@ def argsort(
         local = functools.partial(argsort, descending=descending, stable=stable, budget=budget)
         return _on_shard("argsort", local, input, dim, None)
     native = functools.partial(torch.sort, dim=dim, descending=descending, stable=stable)
-    job = _Job.sorting(input, dim, descending, native, (False, True), budget, None)
+    job = _SortCall.sorting(input, dim, descending, native, (False, True), budget, None)
     return native(input).indices if job is None else job.run()[1]
 
 
@@ -105,7 +106,7 @@ def topk(
     check_dtype(torch.topk, input.dtype, 1)
     footprint = functools.partial(footprints.topk, k=k, ordered=sorted)
     dim, order = wrap_dim(dim, input.ndim), Order(input.dtype, largest)
-    job = _Job(input, dim, order, k, sorted, native, footprint, (True, True), budget, out)
+    job = _SortCall(input, dim, order, k, sorted, native, footprint, (True, True), budget, out)
     return native(input, out=out) if job.torch_fits() else torch.return_types.topk(job.differentiable())
 
 
@@ -124,7 +125,7 @@ def _on_shard(name: str, local: Callable[..., Any], input: Any, dim: int, out: o
 
 
 @dataclass
-class _Job:
+class _SortCall:
     """The first `kept` elements, in `order`, of each row along `dim`."""
 
     input: torch.Tensor
@@ -148,7 +149,7 @@ class _Job:
         wanted: tuple[bool, bool],
         budget: Size | None,
         out: Any,
-    ) -> _Job | None:
+    ) -> _SortCall | None:
         """A whole sort, or None if torch should do it."""
         if not is_ours(input):
             return None

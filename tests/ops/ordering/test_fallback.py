@@ -8,7 +8,7 @@ import torch
 
 from binpool import ops
 from binpool.alloc import simulation
-from binpool.ops import selection
+from binpool.ops.ordering import selection
 from support.children import run_script
 from support.ordering import assert_equal, data, nbytes, peak
 
@@ -49,8 +49,8 @@ def test_a_launch_that_fails_midway_changes_neither_result_nor_bound(name, good_
 
 
 def test_a_triton_that_cannot_be_imported(monkeypatch):
-    monkeypatch.delattr(ops, "triton_passes", raising=False)
-    monkeypatch.setitem(sys.modules, "binpool.ops.triton_passes", None)
+    monkeypatch.delattr(ops.ordering, "triton_passes", raising=False)
+    monkeypatch.setitem(sys.modules, "binpool.ops.ordering.triton_passes", None)
     x = data("normal", (300_000,))
     with pytest.warns(RuntimeWarning, match="Triton failed: ModuleNotFoundError"):
         assert_equal(ops.sort(x.cuda(), budget=BUDGET).values, x.sort().values)

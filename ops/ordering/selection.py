@@ -11,13 +11,15 @@ from typing import Any
 
 import torch
 
+from binpool.alloc.torch_private import saveable
+
+from ..arguments import adopt_beside, check_dtype, is_differentiated, unpack_out, wrap_dim
+from ..boxes import boxes, memory_order
+from ..budget import TRIFLE, Budget, Size
+from ..sharded import WHOLE, Layout, is_dtensor, refuse_out
 from . import footprints, radix
-from .arguments import adopt_beside, check_dtype, is_differentiated, is_ours, unpack_out, wrap_dim
-from .boxes import boxes, memory_order
-from .budget import TRIFLE, Budget, Size
-from .gradients import Pair, Picked, SharedAmongTies, saveable
-from .keys import Order
-from .sharded import WHOLE, Layout, is_dtensor, refuse_out
+from .gradients import Pair, Picked, SharedAmongTies
+from .keys import Order, is_ours
 
 _DEFAULT_SHARE = 0.04  # of the input: more would not make selection faster
 # Radix selection makes some 60 launches. torch makes one, or a sort's few, but gives each row a single thread

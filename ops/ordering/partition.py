@@ -15,9 +15,10 @@ import math
 import numpy as np
 import torch
 
+from ..device import is_dry, send, upload
 from . import radix
-from .device import falls_back, is_dry, passes_for, send, upload
 from .keys import Order, bits_of
+from .passes import falls_back, passes_for
 
 LONGEST_SORT = 2**31 - 1
 """torch's CUDA sort refuses longer rows."""

@@ -7,13 +7,14 @@ import math
 
 import torch
 
+from ..arguments import is_differentiated, unpack_out
+from ..budget import Size
+from ..device import is_dry, send, upload
+from ..sharded import is_dtensor
 from . import footprints
-from .arguments import is_differentiated, is_ours, unpack_out
-from .budget import Size
-from .device import is_dry, send, upload
 from .gradients import Pair
+from .keys import is_ours
 from .selection import Selection
-from .sharded import is_dtensor
 
 _FLOAT32_INTEGERS = 1 << 24
 _TORCH_BYTES = 64  # for one quantile of one row: ranks, neighbours and weights

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from binpool import ops
-from binpool.ops import partition, radix, torch_passes
-from binpool.ops.keys import DIGITS, Order, bits_of
-from binpool.ops.torch_passes import SHARED_SLOTS
+from binpool.ops.ordering import partition, radix, torch_passes
+from binpool.ops.ordering.keys import DIGITS, Order, bits_of
+from binpool.ops.ordering.torch_passes import SHARED_SLOTS
 from support.ordering import assert_equal, data
 
 LENGTH = 4500  # five tiles, the last one ragged
@@ -17,7 +17,7 @@ LENGTH = 4500  # five tiles, the last one ragged
 @pytest.fixture
 def triton_passes(monkeypatch):
     """Several programs, each with several tiles."""
-    from binpool.ops import triton_passes
+    from binpool.ops.ordering import triton_passes
 
     monkeypatch.setattr(triton_passes, "_tile_bits", lambda _: triton_passes.GPU_TILE_BITS)
     monkeypatch.setattr(triton_passes, "_programs", lambda _: 4)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
+from binpool.alloc.torch_private import raise_linalg_error
+
 Tensors = Sequence[torch.Tensor]
 
 NO_FAILURE = torch.iinfo(torch.int64).max
@@ -67,7 +69,7 @@ def raise_failure(routine: Routine, failure: int, batched: bool) -> None:
     """Raise what torch would for the whole batch."""
     status = torch.tensor(failure % (1 << _CODE_BITS), dtype=torch.int32, device="cpu")
     try:
-        torch.ops.aten._linalg_check_errors(status, routine.name, is_matrix=True)
+        raise_linalg_error(status, routine.name)
     except RuntimeError as error:
         place = f"(Batch element {failure_index(failure)}): " if batched else ""
         name, _, cause = str(error).partition(": ")

@@ -18,12 +18,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..arguments import unpack_out
+from ..budget import Size
 from . import arrays
-from .arguments import unpack_out
 from .arrays import Array
-from .batch_call import Call, Devices, check_operand
 from .batches import Progress
-from .budget import Size
+from .call import Call, Devices, check_operand
 from .routines import Routine, compact
 
 _NAMED: Any = torch.return_types  # its stubs lack those of torch.linalg

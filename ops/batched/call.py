@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from binpool.alloc.torch_private import saveable
+
+from ..arguments import is_differentiated, unpack_out
+from ..budget import Budget, Size
+from ..sharded import Layout, is_dtensor, refuse_out
 from . import arrays
-from .arguments import is_differentiated, unpack_out
 from .arrays import Array, Item
-from .batch_gradients import Chunked
 from .batches import Plan, Progress, Settings, parse_devices
-from .budget import Budget, Size
-from .gradients import saveable
+from .gradients import Chunked
 from .routines import NO_FAILURE, Routine, failure_index, moved_failure, raise_failure
-from .sharded import Layout, is_dtensor, refuse_out
 
 Devices = Sequence[int | str | torch.device] | None
 

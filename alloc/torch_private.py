@@ -1,0 +1,42 @@
+"""torch's private names and version workarounds, for `alloc` and `ops`. The layers have their own.
+
+This imports torch, so `alloc` imports it late.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+current_autograd_node = torch._C._current_autograd_node
+LOSES_HOOKS_OF_SAVED_LEAVES = torch.__version__ < "2.11"
+
+
+def device_index(device: Any) -> int:
+    """The index of a CUDA device, however it is named. None is the current one."""
+    return torch.cuda._utils._get_device_index(device, optional=True)
+
+
+def nccl_version() -> tuple[int, ...] | None:
+    return tuple(torch.cuda.nccl.version()[:3]) if hasattr(torch._C, "_nccl_version") else None
+
+
+def raise_linalg_error(status: torch.Tensor, routine: str) -> None:
+    """Raise what torch does for one matrix's LAPACK status, if that is not 0."""
+    torch.ops.aten._linalg_check_errors(status, routine, is_matrix=True)
+
+
+def saves_through_hooks() -> bool:
+    """Whether saved-tensor hooks are on, as in checkpointing."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def saveable(argument: Any) -> Any:
+    """What to give an autograd function that will save `argument`.
+
+    Under saved-tensor hooks, older torch drops the gradient hooks of a leaf that was saved, but not of
+    a view of it.
+    """
+    at_risk = LOSES_HOOKS_OF_SAVED_LEAVES and isinstance(argument, torch.Tensor) and saves_through_hooks()
+    return argument.view_as(argument) if at_risk and argument.is_leaf and argument.requires_grad else argument

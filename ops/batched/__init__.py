@@ -1,0 +1,1 @@
+"""Batched linear algebra in chunks, on one device or several."""
