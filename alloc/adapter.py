@@ -108,7 +108,8 @@ def install_by_default(**options: Any) -> None:
 
 _TOO_LATE = (
     "CUDA is already in use in this process, so torch's allocator can no longer be replaced. Call "
-    "alloc.install() before the first CUDA tensor or torch.cuda call, or start the script with `binpool run`."
+    "alloc.install() before the first CUDA tensor or torch.cuda call, or start the script with "
+    "`binpool run`. In a notebook, restart the kernel and call it in the first cell."
 )
 
 

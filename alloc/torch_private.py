@@ -36,7 +36,7 @@ def saveable(argument: Any) -> Any:
     """What to give an autograd function that will save `argument`.
 
     Under saved-tensor hooks, older torch drops the gradient hooks of a leaf that was saved, but not of
-    a view of it.
+    a view of it. This view keeps the strides of axes of size 1.
     """
     at_risk = LOSES_HOOKS_OF_SAVED_LEAVES and isinstance(argument, torch.Tensor) and saves_through_hooks()
-    return argument.view_as(argument) if at_risk and argument.is_leaf and argument.requires_grad else argument
+    return argument[...] if at_risk and argument.is_leaf and argument.requires_grad else argument
