@@ -52,7 +52,8 @@ def test_a_scripts_own_options_go_over_the_launchers():
 
 
 def test_installing_after_cuda_was_used():
-    assert "before the first CUDA tensor" in refusal(lambda: (block(1), alloc.install()))
+    message = refusal(lambda: (block(1), alloc.install()))
+    assert "before the first CUDA tensor" in message and "restart the kernel" in message
 
 
 def test_statistics_before_installing():
