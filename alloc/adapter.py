@@ -108,7 +108,8 @@ def install_by_default(**options: Any) -> None:
 
 _TOO_LATE = (
     "CUDA is already in use in this process, so torch's allocator can no longer be replaced. Call "
-    "alloc.install() before the first CUDA tensor or torch.cuda call, or start the script with `binpool run`."
+    "alloc.install() before the first CUDA tensor or torch.cuda call, or start the script with "
+    "`binpool run`. In a notebook, restart the kernel and call it in the first cell."
 )
 
 
@@ -166,8 +167,10 @@ def device_index(device: Any) -> int:
     """The index of a device as torch names them; None is the current one. Starts CUDA."""
     import torch
 
+    from . import torch_private
+
     torch.cuda.init()
-    index = torch.cuda._utils._get_device_index(device, optional=True)
+    index = torch_private.device_index(device)
     if not 0 <= index < torch.cuda.device_count():
         raise ValueError(f"There is no CUDA device {index}: this process sees {torch.cuda.device_count()}.")
     return index

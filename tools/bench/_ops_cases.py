@@ -18,7 +18,7 @@ import torch
 
 from binpool import ops
 from binpool.ops.budget import OVERHEAD
-from binpool.ops.device import passes_for
+from binpool.ops.ordering.passes import passes_for
 
 from .. import sim
 from ..console import progress
