@@ -22,10 +22,10 @@ bool initialized, forked;
 namespace {
 
 pthread_mutex_t state_lock = PTHREAD_MUTEX_INITIALIZER;
-pthread_mutex_t sites_lock = PTHREAD_MUTEX_INITIALIZER;  // taken second
+pthread_mutex_t functions_lock = PTHREAD_MUTEX_INITIALIZER;  // taken second
 thread_local char last_refusal[512];
 
-struct Sites : std::map<std::string, Site> {};
+struct ApiFunctions : std::map<std::string, ApiFunction> {};
 
 struct Holding {
   explicit Holding(pthread_mutex_t& mutex) : mutex(mutex) { pthread_mutex_lock(&mutex); }
@@ -35,11 +35,11 @@ struct Holding {
 
 void lock_all() {
   pthread_mutex_lock(&state_lock);
-  pthread_mutex_lock(&sites_lock);
+  pthread_mutex_lock(&functions_lock);
 }
 
 void unlock_all() {
-  pthread_mutex_unlock(&sites_lock);
+  pthread_mutex_unlock(&functions_lock);
   pthread_mutex_unlock(&state_lock);
 }
 
@@ -50,22 +50,23 @@ __attribute__((constructor)) void watch_forks() {
   });
 }
 
-void log_call(const Site& site, CUresult result) {
+void log_call(const ApiFunction& function, CUresult result) {
   static const int file = [] {
     const char* path = getenv("BINPOOL_SIM_LOG");
     return path ? open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666) : -1;
   }();
   if (file < 0) return;
   const bool refused = result != CUDA_SUCCESS && result != CUDA_ERROR_NOT_READY;
-  dprintf(file, "%d %s %d %s\n", getpid(), site.name, result, refused ? last_refusal : "");
+  dprintf(file, "%d %s %d %s\n", getpid(), function.name, result, refused ? last_refusal : "");
 }
 
-void admit(Site& site, Needs needs) {
-  const uint64_t number = ++site.calls;
-  site.calls_in_capture += any_capture();
+void admit(ApiFunction& function, Needs needs) {
+  const uint64_t number = ++function.calls;
+  function.calls_in_capture += any_capture();
   require(!forked || needs == Needs::nothing, CUDA_ERROR_NOT_INITIALIZED,
           "this process was forked from one that had initialised CUDA");
-  require(number < site.fail_from || number >= site.fail_until, CUresult(site.failure), "injected failure");
+  require(number < function.fail_from || number >= function.fail_until, CUresult(function.failure),
+          "injected failure");
   if (needs == Needs::driver) require(initialized, CUDA_ERROR_NOT_INITIALIZED, "cuInit has not been called");
   if (needs >= Needs::runtime) initialize();
   if (needs == Needs::runtime_context) bind_runtime(thread.device < 0 ? 0 : thread.device);
@@ -78,32 +79,32 @@ void unsupported(const char* reason) {
   throw Refusal{CUDA_ERROR_NOT_SUPPORTED, reason};
 }
 
-Site& site(const char* name) {
-  Holding holding(sites_lock);
+ApiFunction& api_function(const char* name) {
+  Holding holding(functions_lock);
   const char* version = strstr(name, "_v");
   auto& [key, found] =
-      *immortal<Sites>().try_emplace(std::string(name, version ? version - name : strlen(name))).first;
+      *immortal<ApiFunctions>().try_emplace(std::string(name, version ? version - name : strlen(name))).first;
   if (!found.name) found.name = key.c_str();
   return found;
 }
 
-CUresult enter(Site* site, Needs needs, CUresult (*run)(void*), void* body) {
+CUresult enter(ApiFunction* function, Needs needs, CUresult (*run)(void*), void* body) {
   if (thread.depth) return run(body);
   Holding holding(state_lock);
   CUresult result;
   thread.depth = 1;
   try {
-    if (site) admit(*site, needs);
+    if (function) admit(*function, needs);
     result = run(body);
   } catch (const Refusal& refusal) {
     result = refusal.code;
-    counters.refusals += site && result != CUDA_ERROR_OUT_OF_MEMORY;
-    snprintf(last_refusal, sizeof last_refusal, "%s%s%s", site ? site->name : "", site ? ": " : "",
-             refusal.reason);
+    counters.refusals += function && result != CUDA_ERROR_OUT_OF_MEMORY;
+    snprintf(last_refusal, sizeof last_refusal, "%s%s%s", function ? function->name : "",
+             function ? ": " : "", refusal.reason);
     if (needs >= Needs::runtime) thread.last_error = result;
   }
   thread.depth = 0;
-  if (site) log_call(*site, result);
+  if (function) log_call(*function, result);
   return result;
 }
 
@@ -115,7 +116,7 @@ extern "C" {
 
 int binpool_sim_initialized() { return initialized; }
 const char* binpool_sim_last_refusal() { return last_refusal; }
-void binpool_sim_rehearse(int change) { thread.rehearsals += change; }
+void binpool_sim_launch_only(int change) { thread.launch_only += change; }
 
 int binpool_sim_counters(void* out) {
   return control([&] { *static_cast<Counters*>(out) = counters; });
@@ -125,11 +126,12 @@ int binpool_sim_counters(void* out) {
 const char* binpool_sim_calls() {
   thread_local std::string text;
   control([&] {
-    Holding holding(sites_lock);
+    Holding holding(functions_lock);
     text.clear();
-    for (const auto& [name, site] : immortal<Sites>()) {
-      if (!site.calls) continue;
-      text += name + ' ' + std::to_string(site.calls) + ' ' + std::to_string(site.calls_in_capture) + '\n';
+    for (const auto& [name, function] : immortal<ApiFunctions>()) {
+      if (!function.calls) continue;
+      text += name + ' ' + std::to_string(function.calls) + ' ' + std::to_string(function.calls_in_capture) +
+              '\n';
     }
   });
   return text.c_str();
@@ -137,7 +139,7 @@ const char* binpool_sim_calls() {
 
 int binpool_sim_fail(const char* name, uint64_t nth, uint64_t times, int code) {
   return control([&] {
-    Site& failing = site(name);
+    ApiFunction& failing = api_function(name);
     failing.fail_from = failing.calls + nth;
     failing.fail_until = failing.fail_from + times;
     failing.failure = code;

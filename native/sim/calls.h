@@ -25,13 +25,13 @@ inline void require(bool holds, const char* reason) { require(holds, CUDA_ERROR_
 [[noreturn]] void unsupported(const char* reason);
 
 // One public function, whichever version of it is called.
-struct Site {
+struct ApiFunction {
   uint64_t calls = 0, calls_in_capture = 0;
   uint64_t fail_from = 0, fail_until = 0;  // the calls numbered [from, until) fail
   int failure = 0;
   const char* name = nullptr;
 };
-Site& site(const char* name);
+ApiFunction& api_function(const char* name);
 
 // In the order of `Counters` in tools/sim/controls.py.
 struct Counters {
@@ -43,8 +43,8 @@ extern Counters counters;
 struct Thread {
   int device = -1;  // of the current context
   int last_error = 0;
-  int depth = 0;       // calls made by the simulator itself are neither locked again nor counted
-  int rehearsals = 0;  // compute mode is running a CUDA kernel only for its allocations and launches
+  int depth = 0;        // calls made by the simulator itself are neither locked again nor counted
+  int launch_only = 0;  // above 0 while compute mode runs a CUDA kernel only for its allocations and launches
   CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 };
 extern constinit thread_local Thread thread __attribute__((tls_model("initial-exec")));
@@ -55,7 +55,7 @@ extern bool forked;
 // What a call needs before its body runs.
 enum class Needs { nothing, driver, runtime, runtime_context };
 
-CUresult enter(Site* site, Needs needs, CUresult (*run)(void*), void* body);
+CUresult enter(ApiFunction* function, Needs needs, CUresult (*run)(void*), void* body);
 
 template <class Body>
 CUresult run_body(void* body) {
@@ -70,7 +70,7 @@ CUresult run_body(void* body) {
 // Runs `body`, which returns nothing or a CUresult, as the public function `name`.
 template <class Body>
 CUresult call(const char* name, Needs needs, Body body) {
-  static Site& counted = site(name);
+  static ApiFunction& counted = api_function(name);
   return enter(&counted, needs, run_body<Body>, &body);
 }
 

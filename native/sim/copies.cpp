@@ -65,8 +65,8 @@ void perform(const Copy& copy) {
     counters.stalls += held(work_of(stream));
     finish(work_of(stream));
   }
-  // In a rehearsal the inputs must stay as they are, and no kernel has produced anything to read.
-  if (thread.rehearsals || (copy.optional && skipped(copy.size))) {
+  // In a launch-only run the inputs must stay as they are, and no kernel has produced anything to read.
+  if (thread.launch_only || (copy.optional && skipped(copy.size))) {
     if (from_device && !to_device) memset(host(copy.to), 0, copy.size);
   } else {
     memmove(host(copy.to), host(copy.from), copy.size);
@@ -81,7 +81,7 @@ void fill(CUdeviceptr address, Element value, size_t count, CUstream on, bool op
   require(address % sizeof value == 0, "the pointer is misaligned");
   if (!is_pinned(address)) require_access(address, size, -1, true);
   ++counters.copies;
-  if (!submit(stream) || thread.rehearsals || (optional && skipped(size))) return;
+  if (!submit(stream) || thread.launch_only || (optional && skipped(size))) return;
   std::fill_n(static_cast<Element*>(host(address)), count, value);
 }
 

@@ -121,7 +121,7 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t
       require_access(execution.workspace, workspace_size, handle->device, true);
     }
     evaluate =
-        launch(handle->stream, reference && execution.graph) && machine().compute && !thread.rehearsals;
+        launch(handle->stream, reference && execution.graph) && machine().compute && !thread.launch_only;
     ++counters.cudnn_executions;
     counters.computed_graphs += evaluate;
   });

@@ -11,7 +11,7 @@ namespace sim {
 bool launch(CUstream on, bool computed) {
   Stream& stream = stream_of(on);
   require(stream.device == current_device(), CUDA_ERROR_INVALID_HANDLE, "the stream is another device's");
-  if (machine().compute && !computed && !thread.rehearsals && !stream.capture) {
+  if (machine().compute && !computed && !thread.launch_only && !stream.capture) {
     unsupported(
         "compute mode cannot run a compiled kernel (torch.compile, or a CUDA extension). "
         "Run without --compute, or in eager mode.");
@@ -23,7 +23,7 @@ bool launch(CUstream on, bool computed) {
 namespace {
 
 void launch_grid(dim3 grid, dim3 block, CUstream stream, CUresult bad_shape) {
-  if (thread.rehearsals) grid = block = {1, 1, 1};  // they may be sized by values, which a rehearsal lacks
+  if (thread.launch_only) grid = block = {1, 1, 1};  // they may be sized by values, which are not there yet
   const uint64_t threads = uint64_t(block.x) * block.y * block.z;
   require(grid.x && grid.y && grid.z && grid.x <= INT32_MAX && grid.y <= 65535 && grid.z <= 65535 &&
               threads && threads <= 1024,

@@ -9,7 +9,7 @@ import pytest
 
 from binpool.tools.commands import fit
 from binpool.tools.console import UserError
-from binpool.tools.fit.trial import guarded
+from binpool.tools.fit.dry_run import guarded
 
 TRAINS = """
 import sys, torch, safetensors.torch

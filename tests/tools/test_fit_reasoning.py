@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from binpool.tools.fit import search, values
+from binpool.tools.fit.dry_run import DryRun
 from binpool.tools.fit.messages import Guesses, Observed, Report
-from binpool.tools.fit.trial import Trial
 from binpool.tools.fit.verdict import Examiner
 from binpool.tools.sim import dry
 from binpool.tools.sim.dispatch import NotSimulatedError
@@ -17,13 +17,13 @@ def made_up(peak, memory, ending="steps", step_peaks=(), uncounted=(), **observe
     ending = "out of memory" if peak > memory else ending
     seen = Observed(elements=peak, **observed)
     report = Report(ending, "why", 5, min(peak, memory), 0, list(step_peaks), 0, list(uncounted), None, seen)
-    return Trial(ending, "why", [report], "")
+    return DryRun(ending, "why", [report], "")
 
 
 def judge(script):
     examiner = Examiner(lambda _, memory, guesses: script(memory, guesses), 100)
     verdict = examiner.judge([], examiner.run([]))
-    return verdict.fits, verdict.certainty, verdict.trial.peak
+    return verdict.fits, verdict.certainty, verdict.run.peak
 
 
 def asserts_then_branches(memory, guesses):
@@ -72,14 +72,14 @@ def test_the_search_finds_the_exact_batch_in_fewer_runs_than_bisection():
         found = search.search(lambda batch: made_up(need(batch), limit), source.choice([1, 8, 256]), memory)  # noqa: B023
         assert need(found.largest + 1) > limit and (not found.largest or need(found.largest) <= limit)
         assert found.limit == "memory"
-        runs += len(found.trials)
+        runs += len(found.runs)
         plain_runs += max(1, 2 * found.largest.bit_length())  # doubling from 1, then halving the gap
     assert runs < plain_runs
 
 
 def test_the_search_stops_when_the_flag_changes_nothing():
     found = search.search(lambda batch: made_up(min(batch, 20), 10**6), 8, 10**6)
-    assert found.limit == "script" and len(found.trials) <= 5
+    assert found.limit == "script" and len(found.runs) <= 5
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def program_of(path):
 
 def roomy(forks, path, allocator):
     [contender] = parse_contenders([allocator])
-    return forks.call(search.trial, search.loop_library(), program_of(path), contender, 80 << 30)
+    return forks.call(search.play, search.loop_library(), program_of(path), contender, 80 << 30)
 
 
 def test_each_allocator_is_the_real_one(forks, tmp_path):
@@ -192,7 +192,7 @@ def test_a_habit_acts_at_every_step(forks, tmp_path):
         ]
         program = replace(program_of(write_csv(tmp_path / "t", rows)), habit=habit)
         [contender] = parse_contenders(["binpool:page_size=20MiB"])
-        return forks.call(search.trial, search.loop_library(), program, contender, 80 << 30)
+        return forks.call(search.play, search.loop_library(), program, contender, 80 << 30)
 
     frees = [("free", n) for n in (1, 2, 3)]
     assert played(Habit.NONE, [0] * 4).later_driver_ms == 0

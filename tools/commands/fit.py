@@ -14,7 +14,7 @@ from binpool.alloc import format_size, parse_size
 from .. import sim
 from ..arguments import SCRIPT_SETTINGS, ConvertFlag, ModuleFlag, ScriptArgument, python_command
 from ..console import JsonFlag, UserError, progress, show, show_json, table
-from ..fit import search, trial
+from ..fit import dry_run, search
 from ..fit.messages import Guesses
 from ..fit.verdict import Examiner, Verdict
 from ..processes.allocators import Allocator
@@ -69,11 +69,11 @@ def command(
             f"CUDA itself takes {format_size(allowance)} of {format_size(capacity)}. See --context."
         )
     with tempfile.TemporaryDirectory(prefix="binpool-fit-") as scratch, progress() as bar:
-        job = trial.Job(Path(scratch), card, devices, Launch(allocator, convert), steps, seconds)
+        question = dry_run.Question(Path(scratch), card, devices, Launch(allocator, convert), steps, seconds)
         task = bar.add_task("Dry runs", total=None)
 
-        def run(arguments: list[str], nbytes: int, guesses: Guesses) -> trial.Trial:
-            made = trial.run(job, arguments, nbytes, guesses)
+        def run(arguments: list[str], nbytes: int, guesses: Guesses) -> dry_run.DryRun:
+            made = dry_run.run(question, arguments, nbytes, guesses)
             bar.advance(task)
             return made
 
@@ -109,9 +109,9 @@ def _examine(examiner: Examiner, line: list[str], flag: str | None) -> tuple[Ver
         found = search.search(
             lambda size: examiner.run(search.with_batch(line, flag, size)), start, examiner.memory
         )
-        size = found.largest or min(found.trials)
-        first, line = found.trials[size], search.with_batch(line, flag, size)
-        tried = {size: each.ending for size, each in sorted(found.trials.items())}
+        size = found.largest or min(found.runs)
+        first, line = found.runs[size], search.with_batch(line, flag, size)
+        tried = {size: each.ending for size, each in sorted(found.runs.items())}
         batch = {"flag": flag, "size": size, "largest": found.largest, "limit": found.limit, "tried": tried}
     guessed = any(first.places(kind) for kind in ("numbers_read", "booleans_read", "bounded"))
     if first.ending == "error":
@@ -125,7 +125,7 @@ def _facts(verdict: Verdict) -> dict[str, Any]:
     from .. import traces
     from ..report import summarise
 
-    fullest = next(iter(verdict.trial.reports), None)
+    fullest = next(iter(verdict.run.reports), None)
     holders: list[dict[str, Any]] = []
     if fullest and fullest.trace:
         devices = summarise(traces.read(fullest.trace))["devices"]
@@ -135,11 +135,11 @@ def _facts(verdict: Verdict) -> dict[str, Any]:
         "certainty": verdict.certainty,
         "reasons": verdict.doubts + verdict.bounds,
         # A figure that may be too low is never called the peak.
-        "peak_bytes": None if verdict.doubts else verdict.trial.peak,
-        "seen_bytes": verdict.trial.peak,
+        "peak_bytes": None if verdict.doubts else verdict.run.peak,
+        "seen_bytes": verdict.run.peak,
         "held_bytes": fullest.peak_held_bytes if fullest else 0,
         "steps": fullest.steps if fullest else 0,
-        "ran_to_end": verdict.trial.ending == "exit",
+        "ran_to_end": verdict.run.ending == "exit",
         "holders": holders,
     }
 

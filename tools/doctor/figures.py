@@ -14,7 +14,7 @@ from cuda.bindings import driver as cu
 from binpool.alloc import format_size
 
 from .. import sim
-from ..replay.trials import COSTS
+from ..replay.playback import COSTS
 from ..sim.cards import CONTEXT_BYTES
 from .driver import PAGE, context, grant, keep_busy, new_event, new_stream, ok, page_properties
 from .findings import Check, Note

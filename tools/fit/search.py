@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..console import UserError
-from .trial import Trial
+from .dry_run import DryRun
 
 _LARGEST = 1 << 24
 
@@ -37,7 +37,7 @@ def with_batch(arguments: list[str], flag: str, batch: int) -> list[str]:
 @dataclass
 class Found:
     largest: int  # 0 if not even a batch of 1 runs
-    trials: dict[int, Trial]
+    runs: dict[int, DryRun]
     limit: str = "memory"  # or "script": a larger batch fails in another way, or needs no more memory
 
 
@@ -50,28 +50,26 @@ def _predict(peaks: dict[int, int], memory: int) -> int | None:
     return large + int((memory - peaks[large]) / slope) if slope > 0 else None
 
 
-def search(run: Callable[[int], Trial], start: int, memory: int) -> Found:
-    trials: dict[int, Trial] = {}
+def search(run: Callable[[int], DryRun], start: int, memory: int) -> Found:
+    runs: dict[int, DryRun] = {}
     peaks: dict[int, int] = {}
     low, high, batch, stride = 0, None, start, 0
     while True:
-        trial = trials[batch] = run(batch)
-        if trial.completed:
+        latest = runs[batch] = run(batch)
+        if latest.completed:
             # A batch larger than the data, or a flag that the script ignores.
-            if peaks and batch >= 2 * low and trial.shapes <= trials[low].shapes and trial.peak <= peaks[low]:
-                return Found(low, trials, "script")
-            low, peaks[batch] = batch, trial.peak
-        elif trial.ending != "out of memory" and not low:
-            return Found(0, trials, "script")
+            if peaks and batch >= 2 * low and latest.shapes <= runs[low].shapes and latest.peak <= peaks[low]:
+                return Found(low, runs, "script")
+            low, peaks[batch] = batch, latest.peak
+        elif latest.ending != "out of memory" and not low:
+            return Found(0, runs, "script")
         else:
             high = batch
         if high == low + 1 or low >= _LARGEST:
-            return Found(
-                low, trials, "memory" if high and trials[high].ending == "out of memory" else "script"
-            )
+            return Found(low, runs, "memory" if high and runs[high].ending == "out of memory" else "script")
         predicted = _predict(peaks, memory)
         if stride:  # the prediction was close: walk away from it in growing strides
-            batch, stride = low + stride if trial.completed else batch - stride, 4 * stride
+            batch, stride = low + stride if latest.completed else batch - stride, 4 * stride
         elif predicted is not None and predicted <= 64 * low:
             batch, stride = max(predicted, low + 1), max(1, predicted // 500)
             batch = batch if high is None else min(batch, high - 1)

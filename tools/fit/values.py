@@ -77,13 +77,13 @@ class _Tracker:
             return place in self.guesses.true_at
         return float(self.guesses.number) if dtype.is_floating_point else self.guesses.number
 
-    def rehearsed(self, op: Op, original: Kernel, *args: Any, **kwargs: Any) -> Any:
-        if compute.rehearsing():
+    def sized_by_shapes(self, op: Op, original: Kernel, *args: Any, **kwargs: Any) -> Any:
+        if compute.in_launch_only():
             return original(*args, **kwargs)
         captured, seed = compute.capturing(), None
         if randomness.draws(op) and not captured:
             seed = randomness.seed_of(compute.device_of(args, kwargs), compute.leaves([args, kwargs]))
-        with compute.rehearsal():
+        with compute.launch_only():
             outputs = original(*args, **kwargs)
         with host_only():
             read = args[1:] if op._opname in _OVERWRITING else args
@@ -108,11 +108,11 @@ class _Tracker:
     def sized_by_values(self, op: Op, original: Kernel, *args: Any, **kwargs: Any) -> Any:
         known = all(map(_known, _tensors(args)))
         if known:
-            outputs = compute.unrehearsed(op, original, *args, **kwargs)
+            outputs = compute.compute_then_upload(op, original, *args, **kwargs)
         elif op._opname == "equal":
             return self.guess(torch.bool)
         else:
-            with compute.rehearsal():
+            with compute.launch_only():
                 outputs = _without_values(op, original, *args, **kwargs)
         for target in _tensors(outputs):
             _mark(target, known)
@@ -121,7 +121,7 @@ class _Tracker:
 
     def item(self, original: Kernel, tensor: Tensor) -> Any:
         value = original(tensor)
-        return value if compute.rehearsing() or _known(tensor) else self.guess(tensor.dtype)
+        return value if compute.in_launch_only() or _known(tensor) else self.guess(tensor.dtype)
 
 
 def _without_values(op: Op, original: Kernel, *args: Any, **kwargs: Any) -> Any:
@@ -148,7 +148,7 @@ def _without_values(op: Op, original: Kernel, *args: Any, **kwargs: Any) -> Any:
 
 def _unscale(original: Kernel, *args: Any) -> None:
     """`found_inf` stays the 0 that it was, so GradScaler takes its step."""
-    with compute.rehearsal():
+    with compute.launch_only():
         original(*args)
 
 
@@ -160,10 +160,8 @@ def install(guesses: Guesses) -> None:
             if op.name() == "aten::_amp_foreach_non_finite_check_and_unscale_":
                 replace(op, _unscale)
             else:
-                replace(
-                    op,
-                    partial(tracker.rehearsed if compute.is_rehearsable(op) else tracker.sized_by_values, op),
-                )
+                kernel = tracker.sized_by_values if compute.needs_values(op) else tracker.sized_by_shapes
+                replace(op, partial(kernel, op))
 
     cover("aten")
     after_import("torchvision", partial(cover, "torchvision"))

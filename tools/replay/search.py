@@ -11,8 +11,8 @@ from functools import cache
 
 from ..processes.forks import ForkServer
 from .contenders import Contender
+from .playback import Playback, loop_library, play
 from .program import Program
-from .trials import Trial, loop_library, trial
 
 STEP = 0.005  # of the peak
 _SMALLEST_STEP_BYTES = 2 << 20  # the driver's page
@@ -23,14 +23,14 @@ _MAX_SCANNED_EVENTS = 20_000_000
 
 @dataclass(frozen=True)
 class Outcome:
-    roomy: Trial
+    roomy: Playback
     smallest_card_bytes: int | None  # None if even the roomy card is too small
-    on_card: Trial | None
+    on_card: Playback | None
 
 
 def fork_server() -> ForkServer:
     """The server that `compare` and `speed.nanoseconds` need."""
-    return ForkServer(trial.__module__)
+    return ForkServer(play.__module__)
 
 
 def roomy_card(program: Program) -> int:
@@ -47,7 +47,7 @@ def compare(
     library = loop_library()
 
     def measure(program: Program, card: int | None, contender: Contender) -> Outcome:
-        run = cache(lambda capacity: forks.call(trial, library, program, contender, capacity))
+        run = cache(lambda capacity: forks.call(play, library, program, contender, capacity))
         roomy = run(roomy_card(program))
         smallest = None
         if roomy.fits:

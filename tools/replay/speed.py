@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from ..processes.forks import ForkServer
 from .contenders import Contender
+from .playback import loop_library, timed
 from .program import Program
 from .search import roomy_card
-from .trials import loop_library, timed
 
 _ROUNDS = 3
 _PASSES = 2

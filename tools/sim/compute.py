@@ -1,8 +1,8 @@
 """Compute mode: each eager op runs twice.
 
-The *rehearsal* runs its CUDA kernel, which checks the arguments, allocates and launches as on a GPU but
-changes no byte. Then a reference, by default the op's CPU kernel, supplies the values on the same memory.
-The driver refuses any launch outside a rehearsal, so what is not covered here raises.
+Under `launch_only`, its CUDA kernel checks the arguments, allocates and launches as on a GPU, but changes no
+byte. Then a reference, by default the op's CPU kernel, supplies the values on the same memory. The driver
+refuses any other launch, so what is not covered here raises.
 """
 
 from __future__ import annotations
@@ -28,8 +28,8 @@ _UNTOUCHED = (
     *("_fused_sdp_choice", "_use_cudnn", "_use_miopen", "_efficientzerotensor", "_pin_memory"),
 )
 
-# Their CUDA kernels read values back, so they cannot be rehearsed.
-_UNREHEARSED = (
+# Their CUDA kernels read values back, so the values must be computed first.
+_READING_VALUES = (
     "bincount",
     "nms",
     "repeat_interleave",
@@ -43,25 +43,25 @@ _REDUCED = (torch.float16, torch.bfloat16)
 
 
 class _Thread(threading.local):
-    rehearsing = False
+    launch_only = False
 
 
 _thread = _Thread()
 
 
 @contextmanager
-def rehearsal() -> Iterator[None]:
-    outer, _thread.rehearsing = _thread.rehearsing, True
-    native().binpool_sim_rehearse(1)
+def launch_only() -> Iterator[None]:
+    outer, _thread.launch_only = _thread.launch_only, True
+    native().binpool_sim_launch_only(1)
     try:
         yield
     finally:
-        native().binpool_sim_rehearse(-1)
-        _thread.rehearsing = outer
+        native().binpool_sim_launch_only(-1)
+        _thread.launch_only = outer
 
 
-def rehearsing() -> bool:
-    return _thread.rehearsing
+def in_launch_only() -> bool:
+    return _thread.launch_only
 
 
 def capturing() -> bool:
@@ -176,27 +176,27 @@ def device_of(args: Any, kwargs: dict[str, Any]) -> torch.device:
     return torch.device(kwargs.get("device") or "cuda")
 
 
-def rehearsed(op: Op, original: Kernel, *args: Any, **kwargs: Any) -> Any:
-    if _thread.rehearsing:
+def launch_then_compute(op: Op, original: Kernel, *args: Any, **kwargs: Any) -> Any:
+    if _thread.launch_only:
         return original(*args, **kwargs)
     if capturing():
-        with rehearsal():
+        with launch_only():
             return original(*args, **kwargs)
     seed = (
         randomness.seed_of(device_of(args, kwargs), leaves([args, kwargs])) if randomness.draws(op) else None
     )
-    with rehearsal():
+    with launch_only():
         outputs = original(*args, **kwargs)
     store(op, outputs, evaluate(op, args, kwargs, seed))
     return outputs
 
 
-def unrehearsed(op: Op, original: Kernel, *args: Any, **kwargs: Any) -> Any:
-    """For an op whose outputs cannot be sized without values. It runs inside rehearsals too: a mask that
-    an indexing kernel passes to `nonzero` is one of its own inputs.
+def compute_then_upload(op: Op, original: Kernel, *args: Any, **kwargs: Any) -> Any:
+    """For an op whose outputs cannot be sized without values. It runs under `launch_only` too: a mask
+    that an indexing kernel passes to `nonzero` is one of its own inputs.
     """
     device, name = device_of(args, kwargs), op.name().removeprefix("aten::")
-    with rehearsal(), torch.cuda.device(device):
+    with launch_only(), torch.cuda.device(device):
         if "unique" in name and name in dry.UPPER_BOUNDS:
             dry.UPPER_BOUNDS[name](original, *args, **kwargs)  # for its temporaries
         torch._C._cuda_sleep(1)
@@ -233,19 +233,19 @@ def ops_with_kernels(namespace: str) -> Iterator[Op]:
             yield op
 
 
-def is_rehearsable(op: Op) -> bool:
+def needs_values(op: Op) -> bool:
     name = op.name().partition("::")[2]
-    return "backward" in name or not (name in dry.UPPER_BOUNDS or name.startswith(_UNREHEARSED))
+    return "backward" not in name and (name in dry.UPPER_BOUNDS or name.startswith(_READING_VALUES))
 
 
 def _cover(namespace: str) -> None:
     for op in ops_with_kernels(namespace):
-        replace(op, partial(rehearsed if is_rehearsable(op) else unrehearsed, op))
+        replace(op, partial(compute_then_upload if needs_values(op) else launch_then_compute, op))
 
 
 def install() -> None:
     _cover("aten")
     after_import("torchvision", partial(_cover, "torchvision"))
-    after_import("triton", lambda: interpreter.install(rehearsal, lambda: rehearsing() or capturing()))
+    after_import("triton", lambda: interpreter.install(launch_only, lambda: in_launch_only() or capturing()))
     cudnn_reference.install()
-    torch.cuda._sleep = rehearsal()(torch.cuda._sleep)
+    torch.cuda._sleep = launch_only()(torch.cuda._sleep)

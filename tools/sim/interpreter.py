@@ -15,7 +15,9 @@ from typing import Any
 import torch
 
 
-def install(rehearsal: Callable[[], AbstractContextManager[None]], has_no_values: Callable[[], bool]) -> None:
+def install(
+    launch_only: Callable[[], AbstractContextManager[None]], has_no_values: Callable[[], bool]
+) -> None:
     from triton import knobs, language
     from triton.runtime.autotuner import Autotuner
     from triton.runtime.interpreter import GridExecutor, InterpretedFunction
@@ -28,7 +30,7 @@ def install(rehearsal: Callable[[], AbstractContextManager[None]], has_no_values
 
     def launch(executor: Any, *args: Any, **kwargs: Any) -> None:
         skipped = has_no_values()
-        with rehearsal():
+        with launch_only():
             torch._C._cuda_sleep(1)
         if skipped:
             return

@@ -30,7 +30,7 @@ _GRACE_SECONDS = 20
 
 
 @dataclass(frozen=True)
-class Job:
+class Question:
     """What every run of one question shares."""
 
     scratch: Path
@@ -42,7 +42,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Trial:
+class DryRun:
     """The reports of a run's processes, the fullest first."""
 
     ending: str  # as in `Report`
@@ -98,24 +98,24 @@ def guarded(environment: dict[str, str], folder: Path, shared: Path) -> dict[str
     }
 
 
-def run(job: Job, command: list[str], memory: int, guesses: Guesses) -> Trial:
-    folder = Path(tempfile.mkdtemp(dir=job.scratch))
-    settings = {"folder": str(folder), "steps": job.steps, "guesses": asdict(guesses)}
-    environment = job.launch.environment(sim.environment(job.card, memory, job.devices))
+def run(question: Question, command: list[str], memory: int, guesses: Guesses) -> DryRun:
+    folder = Path(tempfile.mkdtemp(dir=question.scratch))
+    settings = {"folder": str(folder), "steps": question.steps, "guesses": asdict(guesses)}
+    environment = question.launch.environment(sim.environment(question.card, memory, question.devices))
     environment |= startup.hook(startup.DEVICE_HOOK, f"{__package__}.probe")
     environment |= {**_QUIET, VARIABLE: json.dumps(settings), "PYTHONUNBUFFERED": "1"}
     # The overlay is this run's alone, so that the next cannot resume from its checkpoints.
-    with tempfile.TemporaryDirectory(dir=job.scratch) as overlay, (folder / "output").open("wb") as log:
+    with tempfile.TemporaryDirectory(dir=question.scratch) as overlay, (folder / "output").open("wb") as log:
         child = subprocess.Popen(
             command,
-            env=guarded(environment, Path(overlay), job.scratch),
+            env=guarded(environment, Path(overlay), question.scratch),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
             start_new_session=True,
         )
         try:
-            status = _wait(child, folder, job.seconds)
+            status = _wait(child, folder, question.seconds)
         finally:
             _end(child, folder)
     return _collect(folder, status)
@@ -157,18 +157,18 @@ def _end(child: subprocess.Popen[bytes], folder: Path) -> None:
     child.wait()
 
 
-def _collect(folder: Path, status: int | None) -> Trial:
+def _collect(folder: Path, status: int | None) -> DryRun:
     with (folder / "output").open("rb") as log:
         log.seek(max(0, os.fstat(log.fileno()).st_size - 20_000))
         output = log.read().decode(errors="replace")
     reports = _reports(folder)
     for ending in ("out of memory", "unbounded", "error"):  # one rank's failure makes the others fail
         if failed := [report for report in reports if report.ending == ending]:
-            return Trial(ending, failed[0].message, reports, output)
+            return DryRun(ending, failed[0].message, reports, output)
     if status:  # a spawned rank's exception reaches no hook of its own process
         ending = "out of memory" if "CUDA out of memory" in output else "error"
-        return Trial(ending, f"it ended with status {status}", reports, output)
+        return DryRun(ending, f"it ended with status {status}", reports, output)
     if not reports:
         late = "it had not used CUDA when the time ran out; raise --seconds"
-        return Trial("error", late if status is None else "it never used CUDA", reports, output)
-    return Trial(reports[0].ending, "", reports, output)
+        return DryRun("error", late if status is None else "it never used CUDA", reports, output)
+    return DryRun(reports[0].ending, "", reports, output)

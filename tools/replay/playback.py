@@ -1,4 +1,4 @@
-"""One replay on one card. Each of these needs a process of its own: call them through `ForkServer`."""
+"""One replay on one card. Each of these needs a process of its own: call them through a `ForkServer`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _WARMING_PASSES = 1
 
 
 @dataclass(frozen=True)
-class Trial:
+class Playback:
     fits: bool
     completed: int  # instructions
     held_bytes: int  # at the peak, as the driver counts
@@ -38,7 +38,7 @@ def loop_library() -> Path:
     return build_against_torch("libbinpool_replay.so", [NATIVE / "replay" / "loop.cpp"], ["-pthread"])
 
 
-def trial(library: Path, program: Program, contender: Contender, capacity: int) -> Trial:
+def play(library: Path, program: Program, contender: Contender, capacity: int) -> Playback:
     _prepare(contender, capacity)
     start, habit = _handles(), _take_up(program.habit)
     totals: list[Counter[str]] = []  # after the first two steps
@@ -55,7 +55,7 @@ def trial(library: Path, program: Program, contender: Contender, capacity: int) 
     later = end - totals[1] if len(totals) == 2 else Counter()
     fits = completed.value == len(program.instructions)
     calls = end - start
-    return Trial(fits, completed.value, sim.memory().peak, calls.total(), _ms(calls), _ms(later))
+    return Playback(fits, completed.value, sim.memory().peak, calls.total(), _ms(calls), _ms(later))
 
 
 def _take_up(habit: Habit) -> Callable[[], object]:
