@@ -6,7 +6,7 @@ Exit status: 0 for success, 1 for an answer of no (does not fit, a check failed)
 from __future__ import annotations
 
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich import box
@@ -28,6 +28,11 @@ def show(*items: object) -> None:
         console.width = 200
     for item in items:
         console.print(item, soft_wrap=isinstance(item, str))
+
+
+def envelope(name: str, facts: dict[str, Any]) -> dict[str, Any]:
+    """A result for `--json`, headed by the name and version of its format."""
+    return {"format": f"binpool-{name}", "version": 1, **facts}
 
 
 def show_json(result: object) -> None:

@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ..arguments import AllocatorOption
-from ..console import JsonFlag, UserError, progress, show, show_json, table
+from ..console import JsonFlag, Progress, Table, UserError, progress, table
 from ..processes.allocators import Allocator
+from ._targets import VERDICTS, conclude
 
 if TYPE_CHECKING:
-    from rich.progress import Progress
-
     from ..processes.forks import ForkServer
     from ..replay import Contender, Outcome, Program
 
@@ -33,7 +32,7 @@ def command(
     ] = None,
     allocator: AllocatorOption = None,
     speed: Annotated[bool, typer.Option(help="Also time allocating and freeing.")] = True,
-    json: JsonFlag = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Compare the allocators on whole programs, and hold binpool to its targets.
 
@@ -56,12 +55,8 @@ def command(
             _add_speeds(forks, programs, contenders, rows, bar)
     judged = [each.label for each in contenders if each.allocator is Allocator.binpool]
     targets = [target for label in judged for target in judge(label, rows)]
-    if json:
-        header = {"format": "binpool-bench-memory", "version": 1, "simulated": True}
-        show_json({**header, "programs": rows, "targets": targets})
-    else:
-        show(*_tables(rows, targets))
-    raise typer.Exit(int(any(not target["met"] for target in targets)))
+    result = {"simulated": True, "programs": rows, "targets": targets}
+    conclude("memory", result, _tables(rows, targets), as_json)
 
 
 def _checked(given: list[str] | None) -> list[str]:
@@ -130,7 +125,7 @@ def _add_speeds(
             row["allocators"][label]["nanoseconds"][str(threads)] = each
 
 
-def _tables(rows: list[dict[str, Any]], targets: list[dict[str, Any]]) -> Iterator[object]:
+def _tables(rows: list[dict[str, Any]], targets: list[dict[str, Any]]) -> Iterator[Table]:
     from ..traces.stacks import printable
 
     labels = list(rows[0]["allocators"])
@@ -150,7 +145,7 @@ def _tables(rows: list[dict[str, Any]], targets: list[dict[str, Any]]) -> Iterat
         verdicts = table("Targets", "allocator", "measure", "result", "target", "verdict", left=5)
         for target in targets:
             cells = (target[key] for key in ("allocator", "measure", "result", "target"))
-            verdicts.add_row(*cells, "met" if target["met"] else "MISSED")
+            verdicts.add_row(*cells, VERDICTS[target["met"]])
         yield verdicts
 
 

@@ -8,8 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from ..arguments import SimulateFlag
-from ..console import JsonFlag, show, show_json, table
+from ..console import JsonFlag, Table, table
 from ..processes.launch import call_in_child
+from ._targets import VERDICTS, conclude
 
 _FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "seconds": ("time", lambda seconds: f"{seconds * 1e6:.0f} us"),
@@ -28,7 +29,7 @@ def command(
     ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Timed turns of each layer, on a GPU.")] = 30,
     simulate: SimulateFlag = False,
-    json: JsonFlag = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Compare the time, peak memory, launches and collectives of one forward and backward pass.
 
@@ -39,11 +40,7 @@ def command(
     arguments = (f"{__package__}._syncbn_ranks:measure", ranks, batch_size, rounds)
     result = call_in_child(*arguments, simulate=simulate or None, devices=ranks, compute=True)
     targets = judge(result["cases"])
-    if json:
-        show_json({"format": "binpool-bench-syncbn", "version": 1, **result, "targets": targets})
-    else:
-        show(_case_table(result), _target_table(targets))
-    raise typer.Exit(int(any(target["met"] is False for target in targets)))
+    conclude("syncbn", result | {"targets": targets}, [_case_table(result), _target_table(targets)], as_json)
 
 
 def judge(cases: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -65,7 +62,7 @@ def judge(cases: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [*targets, target(_LAYOUT_TARGET, twins)]
 
 
-def _case_table(result: dict[str, Any]) -> Any:
+def _case_table(result: dict[str, Any]) -> Table:
     title = (
         f"SyncBatchNorm, forward and backward, bfloat16 input: {result['device']}, {result['ranks']} ranks "
         f"on {result['devices']} devices over {result['backend']}. Rank 0's figures, as binpool / torch."
@@ -82,12 +79,9 @@ def _case_table(result: dict[str, Any]) -> Any:
     return made
 
 
-def _target_table(targets: list[dict[str, Any]]) -> Any:
+def _target_table(targets: list[dict[str, Any]]) -> Table:
     made = table("Targets: no ratio above 1", "target", "worst case", "ratio", "", left=2)
     for target in targets:
-        if target["met"] is None:
-            made.add_row(target["target"], "", "", "not measured")
-        else:
-            verdict = "met" if target["met"] else "MISSED"
-            made.add_row(target["target"], target["worst_case"], f"{target['ratio']:.4f}", verdict)
+        ratio = "" if target["ratio"] is None else f"{target['ratio']:.4f}"
+        made.add_row(target["target"], target["worst_case"], ratio, VERDICTS[target["met"]])
     return made

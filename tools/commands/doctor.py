@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from .. import sim
-from ..console import JsonFlag, progress, show, show_json
+from ..console import JsonFlag, envelope, progress, show, show_json
 from ..doctor.findings import Finding, examine
 from ..processes.allocators import Allocator
 from ..processes.launch import call_in_child
@@ -45,8 +45,8 @@ def command(
         closing = "The self-test needs a GPU. To see it run without one: binpool doctor --simulate"
     counts = Counter(finding.status for finding in findings)
     if as_json:
-        report = {"format": "binpool-doctor", "version": 1, "device": device, "ok": not counts["FAILED"]}
-        show_json(report | {"findings": [asdict(finding) for finding in findings]})
+        report = {"device": device, "ok": not counts["FAILED"]}
+        show_json(envelope("doctor", report | {"findings": [asdict(finding) for finding in findings]}))
     else:
         _show(findings)
         show("", ", ".join(f"{count} {status}" for status, count in counts.items()) + f". {closing}")

@@ -13,7 +13,7 @@ from binpool.alloc import format_size, parse_size
 
 from .. import sim
 from ..arguments import SCRIPT_SETTINGS, ConvertFlag, ModuleFlag, ScriptArgument, python_command
-from ..console import JsonFlag, UserError, progress, show, show_json, table
+from ..console import JsonFlag, UserError, envelope, progress, show, show_json, table
 from ..fit import dry_run, search
 from ..fit.messages import Guesses
 from ..fit.verdict import Examiner, Verdict
@@ -79,6 +79,8 @@ def command(
 
         verdict, batch = _examine(Examiner(run, capacity - allowance), line, batch_flag)
         result = {
+            "simulated": True,
+            "allocator": allocator.value,
             "card": card,
             "card_bytes": capacity,
             "context_bytes": allowance,
@@ -86,15 +88,8 @@ def command(
             "batch": batch,
         }
         bar.update(task, total=bar.tasks[0].completed)
-    result = {
-        "format": "binpool-fit",
-        "version": 1,
-        "simulated": True,
-        "allocator": allocator.value,
-        **result,
-    }
     if as_json:
-        show_json(result)
+        show_json(envelope("fit", result))
     else:
         _show(result)
     raise typer.Exit(_STATUS[verdict.fits])

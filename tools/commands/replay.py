@@ -12,7 +12,7 @@ import typer
 from binpool.alloc import format_size, parse_size
 
 from ..arguments import AllocatorOption
-from ..console import JsonFlag, UserError, progress, show, show_json, table
+from ..console import JsonFlag, UserError, envelope, progress, show, show_json, table
 
 if TYPE_CHECKING:
     from ..replay import Outcome, Program
@@ -37,7 +37,7 @@ def command(
         typer.Option(help="Which device of the file. The default is one that failed, or the fullest."),
     ] = None,
     allocator: AllocatorOption = None,
-    json: JsonFlag = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Run a job's allocations through each allocator: what does it hold, and what card does it need?
 
@@ -68,8 +68,8 @@ def command(
             rows.insert(list(outcomes).index("torch"), (_REBUILT, truer))
             outcomes = dict(rows)
     result = _result(capture, timeline, program, card, outcomes)
-    if json:
-        show_json(result)
+    if as_json:
+        show_json(envelope("replay", result))
     else:
         show(*_lines(result))
     raise typer.Exit(int(result["allocators"][0]["fits_card"] is False))
@@ -90,8 +90,6 @@ def _result(
 ) -> dict[str, Any]:
     failure = timeline.failure
     return {
-        "format": "binpool-replay",
-        "version": 1,
         "file": capture.name,
         "device": timeline.device,
         "simulated": True,

@@ -21,7 +21,7 @@ def command(
         Path | None,
         typer.Option(metavar="PAGE", help="Write the report as one HTML file that works offline."),
     ] = None,
-    json: JsonFlag = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Show where the memory went: the peak, who holds it, the bins, the plans, and why it ran out.
 
@@ -39,7 +39,7 @@ def command(
             write_atomically(html, render_page(capture, summary))
         except OSError as error:
             raise UserError(f"cannot write {html}: {error.strerror}") from None
-    if json:
+    if as_json:
         show_json(summary)
     elif html:
         show(f"Wrote {html}")

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..console import envelope
 from ..traces import Capture, Op, Timeline
 from . import failure
 from .holders import Holders
@@ -29,9 +30,7 @@ def summarise(capture: Capture) -> dict[str, Any]:
     stats = {device["device"]: device for device in dump.get("devices", [])}
     timelines = {timeline.device: timeline for timeline in capture.timelines}
     holders = Holders(capture.stacks)
-    return {
-        "format": "binpool-report",
-        "version": 1,
+    facts = {
         "file": capture.name,
         "kind": capture.kind,
         "simulated": capture.simulated,
@@ -43,6 +42,7 @@ def summarise(capture: Capture) -> dict[str, Any]:
         ],
         "plans": plan_rows(dump.get("sections", {}).get("plans")),
     }
+    return envelope("report", facts)
 
 
 def _device(

@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from rich.table import Table
-
 from binpool.alloc import format_size
 from binpool.alloc.plan_table import plan_table
 
-from ..console import show, table
+from ..console import Table, show, table
 from ..traces.stacks import printable
 
 KINDS = {
