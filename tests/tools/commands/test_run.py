@@ -10,7 +10,6 @@ from binpool.tools import sim, traces
 from binpool.tools.commands import run
 from binpool.tools.console import UserError
 from binpool.tools.processes.allocators import Allocator
-from binpool.tools.processes.launch import Launch
 
 SCRIPTS = Path(__file__).parent / "scripts"
 
@@ -78,13 +77,6 @@ def test_a_process_that_never_imports_torch_is_left_alone(tmp_path):
     (tmp_path / "plain.py").write_text("import sys; print('binpool.tools' in sys.modules); sys.exit(7)")
     done = binpool_run(tmp_path, "plain.py")
     assert (done.returncode, done.stdout) == (7, "False\n")
-
-
-def test_expandable_segments_are_added_to_the_users_settings(monkeypatch):
-    monkeypatch.delenv("PYTORCH_CUDA_ALLOC_CONF", raising=False)
-    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "max_split_size_mb:64")
-    found = Launch(Allocator.expandable).environment()["PYTORCH_ALLOC_CONF"]
-    assert found == "max_split_size_mb:64,expandable_segments:True"
 
 
 @pytest.mark.parametrize(

@@ -162,7 +162,7 @@ def test_the_primitives_of_sync_batch_norm_compose_to_batch_norm():
 
 
 def test_a_triton_kernel_runs_in_place():
-    from sim.triton_kernel import add_totals
+    from support.triton_kernel import add_totals
 
     x, total = torch.arange(16.0, device="cuda"), torch.zeros(1, device="cuda")
     add_totals[(2,)](x, total, 8)

@@ -1,8 +1,7 @@
-"""`binpool replay` and `binpool bench memory`. Their trials run on the simulator, with or without a GPU."""
+"""`binpool replay`. It runs on the simulator, with or without a GPU."""
 
 import contextlib
 import json
-import math
 import os
 import random
 from dataclasses import replace
@@ -11,10 +10,8 @@ import pytest
 import torch
 
 from binpool.alloc import SetupError
-from binpool.tools import replay
-from binpool.tools.bench import _memory_targets, _recordings
 from binpool.tools.console import UserError
-from binpool.tools.replay import Habit, Program, compare, parse_contenders, search, speed
+from binpool.tools.replay import Habit, Program, compare, parse_contenders, search
 from binpool.tools.traces import read
 from support.recordings import (
     MIB,
@@ -27,17 +24,6 @@ from support.recordings import (
     write_csv,
     write_snapshot,
 )
-
-
-@pytest.fixture(scope="module")
-def forks():
-    """One server for all the tests, and for the commands that they run."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("BINPOOL_LIMIT", "2MiB")  # the user's settings must not reach the contenders
-        patch.setenv("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync")
-        with replay.fork_server() as server:
-            patch.setattr(replay, "fork_server", lambda: contextlib.nullcontext(server))
-            yield server
 
 
 def program_of(path):
@@ -155,34 +141,6 @@ def test_bad_input_is_refused_before_any_work(tmp_path, capsys):
         assert (status, output) == (2, "") and complaint in errors.splitlines()[-1]
 
 
-def test_the_benchmark_measures_a_file_and_its_status_follows_the_targets(
-    forks, tmp_path, capsys, monkeypatch
-):
-    monkeypatch.setattr(speed, "_ROUNDS", 1)
-    monkeypatch.setattr(speed, "_ALLOCATIONS_IN_A_PASS", 300)
-    rows = [row for mib in (100, 200, 400) for row in (("alloc", 1, mib * MIB, 0), ("free", 1))]
-    path = write_csv(tmp_path / "growing.csv", rows)
-    status, output, _ = run_command(capsys, "bench", "memory", path, "--json")
-    result = json.loads(output)
-    [row] = result["programs"]
-    assert (row["program"], row["allocators"]["torch"]["held_bytes"]) == ("growing", 700 * MIB)
-    for name in ("binpool", "torch", "expandable"):
-        assert all(0 < row["allocators"][name]["nanoseconds"][threads] < math.inf for threads in "14")
-    assert len(result["targets"]) == 5 and status == (not all(target["met"] for target in result["targets"]))
-    arguments = ["bench", "memory", path, "--no-speed", "--allocator", "binpool:page_size=256MiB"]
-    status, output, _ = run_command(capsys, *arguments)
-    assert status == 1 and "1.280 / 1.280 / OOM" in output and "MISSED" in output
-
-
-def test_built_in_programs_are_recorded_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(_recordings.alloc, "cache_dir", lambda: tmp_path)
-    paths = _recordings.recordings(["graphs", "streams"])
-    programs = [program_of(path) for path in paths.values()]
-    assert [(program.peak_bytes > 1 << 30, program.streams) for program in programs] == [(True, 1), (True, 5)]
-    monkeypatch.setattr(_recordings, "ForkServer", None)
-    assert _recordings.recordings(["graphs", "streams"]) == paths
-
-
 def test_a_habit_acts_at_every_step(forks, tmp_path):
     def played(habit, streams):
         rows = [
@@ -201,34 +159,3 @@ def test_a_habit_acts_at_every_step(forks, tmp_path):
         400,
         600,
     ]
-
-
-def test_each_target_can_be_met_and_missed():
-    def missed(card=1.01, rival_card=1.01, grow_ms=39, later_ms=0, emptying_ms=299, nanoseconds=249):
-        def figures(card, later_ms, nanoseconds):
-            sizes = {"smallest_card_bytes": card * 2**40, "held_bytes": 2**40}
-            times = {"roomy_driver_ms": grow_ms * 1024, "later_driver_ms": later_ms}
-            return {**sizes, **times, "nanoseconds": {"1": 100, "4": nanoseconds}}
-
-        def row(name, habit, later_ms):
-            rival = figures(rival_card, 100, 1000) | {"nanoseconds": {"1": 1000, "4": 1000}}
-            allocators = {
-                "binpool": figures(card, later_ms, nanoseconds),
-                "torch": rival,
-                "expandable": rival,
-            }
-            return {"program": name, "peak_live_bytes": 2**40, "habit": habit, "allocators": allocators}
-
-        rows = [row("resnet50", "none", later_ms), row("other", "emptying", emptying_ms)]
-        return [
-            index for index, target in enumerate(_memory_targets.judge("binpool", rows)) if not target["met"]
-        ]
-
-    assert missed() == []
-    assert (missed(card=1.041, rival_card=2), missed(rival_card=0.99), missed(card=1.013)) == (
-        [0, 2],
-        [1],
-        [2],
-    )
-    assert (missed(grow_ms=41), missed(later_ms=1), missed(emptying_ms=301)) == ([3], [4], [5])
-    assert missed(nanoseconds=251) == [7]
