@@ -69,7 +69,7 @@ def _checked(given: list[str] | None) -> list[str]:
 
 
 def _load(names: list[str], bar: Progress) -> list[Program]:
-    from ..replay import Program, chosen_timeline
+    from ..replay.program import Program, chosen_timeline
     from ..traces import read
     from ._recordings import NAMES, VARIANTS, recordings
 

@@ -45,7 +45,8 @@ def command(
 
     Example: binpool replay snapshot.pickle --memory 24GiB
     """
-    from ..replay import Program, chosen_timeline, compare, fork_server, parse_contenders
+    from ..replay import Program, compare, fork_server, parse_contenders
+    from ..replay.program import chosen_timeline
     from ..replay.recorded_cache import with_recorded_cache
     from ..report.failure import room_bytes
     from ._reading import read_with_progress

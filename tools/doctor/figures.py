@@ -15,7 +15,7 @@ from binpool.alloc import format_size
 
 from .. import sim
 from ..replay.playback import COSTS
-from ..sim.cards import CONTEXT_BYTES
+from ..sim.cards import CONTEXT_BYTES, key_of_device
 from .driver import PAGE, context, grant, keep_busy, new_event, new_stream, ok, page_properties
 from .findings import Check, Note
 
@@ -24,10 +24,8 @@ _STREAMS = 64  # as many as torch makes. A context event must cover them all.
 
 def simulated_twin() -> str:
     """The key of the simulated card with this GPU's name."""
-    name = torch.cuda.get_device_name().removesuffix(" (simulated)")
-    for key, card in sim.CARDS.items():
-        if card.name == name:
-            return key
+    if key := key_of_device(name := torch.cuda.get_device_name()):
+        return key
     raise Note(f"the simulator has no {name}")
 
 
@@ -36,10 +34,9 @@ def card() -> str:
     real = torch.cuda.get_device_properties(0)
     found = f"{real.name}, sm_{real.major}{real.minor}, {real.total_memory >> 20} MiB"
     found += f", {real.multi_processor_count} processors"
-    try:
-        twin = sim.CARDS[simulated_twin()]
-    except Note:
-        raise Note(f"{found}: the simulator has no such card") from None
+    if (key := key_of_device(real.name)) is None:
+        raise Note(f"{found}: the simulator has no such card")
+    twin = sim.CARDS[key]
     same = (twin.capability, twin.multiprocessors) == (
         10 * real.major + real.minor,
         real.multi_processor_count,

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..sim import compute, dry, randomness
+from ..sim import compute, dispatch, dry, randomness
 from ..sim.dispatch import Kernel, NotSimulatedError, Op, host_only, op_named, replace
 from ..startup import after_import
 from .messages import Guesses, Observed
@@ -78,12 +78,12 @@ class _Tracker:
         return float(self.guesses.number) if dtype.is_floating_point else self.guesses.number
 
     def sized_by_shapes(self, op: Op, original: Kernel, *args: Any, **kwargs: Any) -> Any:
-        if compute.in_launch_only():
+        if dispatch.in_launch_only():
             return original(*args, **kwargs)
-        captured, seed = compute.capturing(), None
+        captured, seed = dispatch.capturing(), None
         if randomness.draws(op) and not captured:
             seed = randomness.seed_of(compute.device_of(args, kwargs), compute.leaves([args, kwargs]))
-        with compute.launch_only():
+        with dispatch.launch_only():
             outputs = original(*args, **kwargs)
         with host_only():
             read = args[1:] if op._opname in _OVERWRITING else args
@@ -112,7 +112,7 @@ class _Tracker:
         elif op._opname == "equal":
             return self.guess(torch.bool)
         else:
-            with compute.launch_only():
+            with dispatch.launch_only():
                 outputs = _without_values(op, original, *args, **kwargs)
         for target in _tensors(outputs):
             _mark(target, known)
@@ -121,7 +121,7 @@ class _Tracker:
 
     def item(self, original: Kernel, tensor: Tensor) -> Any:
         value = original(tensor)
-        return value if compute.in_launch_only() or _known(tensor) else self.guess(tensor.dtype)
+        return value if dispatch.in_launch_only() or _known(tensor) else self.guess(tensor.dtype)
 
 
 def _without_values(op: Op, original: Kernel, *args: Any, **kwargs: Any) -> Any:
@@ -148,7 +148,7 @@ def _without_values(op: Op, original: Kernel, *args: Any, **kwargs: Any) -> Any:
 
 def _unscale(original: Kernel, *args: Any) -> None:
     """`found_inf` stays the 0 that it was, so GradScaler takes its step."""
-    with compute.launch_only():
+    with dispatch.launch_only():
         original(*args)
 
 

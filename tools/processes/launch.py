@@ -15,6 +15,7 @@ from typing import Any
 from binpool.alloc import SetupError
 
 from .. import sim, startup
+from ..sim.cards import key_of_device
 from .allocators import Allocator
 
 _VARIABLE = "BINPOOL_RUN"
@@ -46,24 +47,31 @@ class Launch:
         }
 
 
-def run_module(
-    module: str,
+def call_in_child(
+    target: str,
     *arguments: object,
-    allocator: str = "binpool",
+    allocator: Allocator = Allocator.binpool,
     simulate: bool | None = None,
-    card: str = "h100",
-    memory: int | str | None = None,
-    devices: int = 1,
-    compute: bool = False,
-) -> str:
-    """Run `python -m module` in a child with the allocator in place, and return what it printed.
+    **machine: Any,
+) -> Any:
+    """Call `module:function` in a new Python with the allocator in place. Arguments and result go as JSON.
 
-    It runs on the GPU if there is one, unless `simulate` says otherwise; `card`, `memory`, `devices` and
-    `compute` describe the simulator. The child's stderr is ours, so it can show progress.
+    It runs on the GPU if there is one, unless `simulate` says otherwise; `machine` is for `sim.environment`.
+    The child's stderr is ours, so it can show progress.
     """
     simulated = not sim.gpu_count() if simulate is None else simulate
-    simulator = sim.environment(card, memory, devices, compute) if simulated else None
-    environment = Launch(Allocator(allocator)).environment(simulator)
+    environment = Launch(allocator).environment(sim.environment(**machine) if simulated else None)
+    command = [sys.executable, "-m", f"{__package__}", target, json.dumps(arguments)]
+    child = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)
+    if child.returncode:
+        raise SetupError(f"{target} ended with status {child.returncode}. Its messages are above.")
+    return json.loads(child.stdout.splitlines()[-1])
+
+
+def run_module(module: str, *arguments: object, allocator: str, simulate: bool | None, **machine: Any) -> str:
+    """Run `python -m module` as `call_in_child` would, and return what it printed."""
+    simulated = not sim.gpu_count() if simulate is None else simulate
+    environment = Launch(Allocator(allocator)).environment(sim.environment(**machine) if simulated else None)
     command = [sys.executable, "-m", module, *map(str, arguments)]
     child = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)
     if child.returncode:
@@ -71,17 +79,9 @@ def run_module(
     return child.stdout
 
 
-def call_in_child(target: str, *arguments: object, **choices: Any) -> Any:
-    """Call `module:function` in a child, as `run_module` starts one. Arguments and result go as JSON."""
-    return json.loads(run_module(f"{__package__}", target, json.dumps(arguments), **choices).splitlines()[-1])
-
-
 def device_label() -> str:
     """What to call the figures that this process measures: `GPU (NVIDIA ...)` or `simulated (h100)`."""
     import torch
 
     name = torch.cuda.get_device_name()
-    if not sim.active():
-        return f"GPU ({name})"
-    key = next(key for key, card in sim.CARDS.items() if name == f"{card.name} (simulated)")
-    return f"simulated ({key})"
+    return f"simulated ({key_of_device(name)})" if sim.active() else f"GPU ({name})"

@@ -94,3 +94,8 @@ def card_key(name: str) -> str:
     if key := plain.get(re.sub(r"[\W_]", "", name.lower())):
         return key
     raise ValueError(f"There is no simulated card {name!r}. Choose from: {', '.join(CARDS)}.")
+
+
+def key_of_device(name: str) -> str | None:
+    """The key in `CARDS` for the name that a driver gives, real or simulated."""
+    return next((key for key, card in CARDS.items() if card.name == name.removesuffix(" (simulated)")), None)

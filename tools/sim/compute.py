@@ -7,9 +7,7 @@ refuses any other launch, so what is not covered here raises.
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -17,9 +15,8 @@ import torch
 from torch import Tensor
 
 from ..startup import after_import
-from . import cudnn_reference, dry, interpreter, randomness
+from . import cudnn_reference, dispatch, dry, interpreter, randomness
 from .dispatch import Kernel, NotSimulatedError, Op, host_only, on_host, op_named, replace, with_tensors
-from .preloaded import native
 from .references import IN_FLOAT32, REFERENCES
 
 # These change or read metadata, or move bytes with a plain copy: their CUDA kernels are right as they are.
@@ -40,33 +37,6 @@ _READING_VALUES = (
 )
 
 _REDUCED = (torch.float16, torch.bfloat16)
-
-
-class _Thread(threading.local):
-    launch_only = False
-
-
-_thread = _Thread()
-
-
-@contextmanager
-def launch_only() -> Iterator[None]:
-    outer, _thread.launch_only = _thread.launch_only, True
-    native().binpool_sim_launch_only(1)
-    try:
-        yield
-    finally:
-        native().binpool_sim_launch_only(-1)
-        _thread.launch_only = outer
-
-
-def in_launch_only() -> bool:
-    return _thread.launch_only
-
-
-def capturing() -> bool:
-    """Captured work does not run, so it has no values."""
-    return bool(native().binpool_sim_any_capture()) and torch.cuda.is_current_stream_capturing()
 
 
 def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
@@ -177,15 +147,15 @@ def device_of(args: Any, kwargs: dict[str, Any]) -> torch.device:
 
 
 def launch_then_compute(op: Op, original: Kernel, *args: Any, **kwargs: Any) -> Any:
-    if _thread.launch_only:
+    if dispatch.in_launch_only():
         return original(*args, **kwargs)
-    if capturing():
-        with launch_only():
+    if dispatch.capturing():
+        with dispatch.launch_only():
             return original(*args, **kwargs)
     seed = (
         randomness.seed_of(device_of(args, kwargs), leaves([args, kwargs])) if randomness.draws(op) else None
     )
-    with launch_only():
+    with dispatch.launch_only():
         outputs = original(*args, **kwargs)
     store(op, outputs, evaluate(op, args, kwargs, seed))
     return outputs
@@ -196,7 +166,7 @@ def compute_then_upload(op: Op, original: Kernel, *args: Any, **kwargs: Any) -> 
     that an indexing kernel passes to `nonzero` is one of its own inputs.
     """
     device, name = device_of(args, kwargs), op.name().removeprefix("aten::")
-    with launch_only(), torch.cuda.device(device):
+    with dispatch.launch_only(), torch.cuda.device(device):
         if "unique" in name and name in dry.UPPER_BOUNDS:
             dry.UPPER_BOUNDS[name](original, *args, **kwargs)  # for its temporaries
         torch._C._cuda_sleep(1)
@@ -246,6 +216,6 @@ def _cover(namespace: str) -> None:
 def install() -> None:
     _cover("aten")
     after_import("torchvision", partial(_cover, "torchvision"))
-    after_import("triton", lambda: interpreter.install(launch_only, lambda: in_launch_only() or capturing()))
+    after_import("triton", interpreter.install)
     cudnn_reference.install()
-    torch.cuda._sleep = launch_only()(torch.cuda._sleep)
+    torch.cuda._sleep = dispatch.launch_only()(torch.cuda._sleep)

@@ -7,6 +7,7 @@ backward passes and collectives.
 from __future__ import annotations
 
 import ctypes
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,12 +17,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .preloaded import native
+
 Op = torch._ops.OpOverload
 Kernel = Callable[..., Any]
 
 
 class NotSimulatedError(RuntimeError):
     """The simulator cannot give a right answer here, and will not give a wrong one."""
+
+
+class _Thread(threading.local):
+    launch_only = False
+
+
+_thread = _Thread()
+
+
+@contextmanager
+def launch_only() -> Iterator[None]:
+    """Let this thread's CUDA kernels allocate and launch, but change no byte."""
+    outer, _thread.launch_only = _thread.launch_only, True
+    native().binpool_sim_launch_only(1)
+    try:
+        yield
+    finally:
+        native().binpool_sim_launch_only(-1)
+        _thread.launch_only = outer
+
+
+def in_launch_only() -> bool:
+    return _thread.launch_only
+
+
+def capturing() -> bool:
+    """Captured work does not run, so it has no values."""
+    return bool(native().binpool_sim_any_capture()) and torch.cuda.is_current_stream_capturing()
 
 
 @cache

@@ -7,17 +7,15 @@ it copies whole storages to the host and back.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from functools import cache, partialmethod
 from typing import Any
 
 import torch
 
+from .dispatch import capturing, in_launch_only, launch_only
 
-def install(
-    launch_only: Callable[[], AbstractContextManager[None]], has_no_values: Callable[[], bool]
-) -> None:
+
+def install() -> None:
     from triton import knobs, language
     from triton.runtime.autotuner import Autotuner
     from triton.runtime.interpreter import GridExecutor, InterpretedFunction
@@ -29,7 +27,7 @@ def install(
     execute = GridExecutor.__call__
 
     def launch(executor: Any, *args: Any, **kwargs: Any) -> None:
-        skipped = has_no_values()
+        skipped = in_launch_only() or capturing()
         with launch_only():
             torch._C._cuda_sleep(1)
         if skipped:

@@ -3,8 +3,10 @@
 import pytest
 
 from binpool.alloc import SetupError
+from binpool.tools import sim
 from binpool.tools.processes.allocators import Allocator
 from binpool.tools.processes.launch import Launch, call_in_child
+from support.children import run_script
 
 
 def test_expandable_segments_are_added_to_the_users_settings(monkeypatch):
@@ -30,3 +32,10 @@ def test_a_call_returns_its_result_whatever_else_was_printed():
 def test_a_call_that_fails_is_named():
     with pytest.raises(SetupError, match="sys:exit ended with status 5"):
         call_in_child("sys:exit", 5)
+
+
+@pytest.mark.parametrize("preloaded", [True, False])
+def test_the_simulators_hook_patches_torch_only_on_the_simulator(preloaded, tmp_path):
+    source = "import torch; print(hasattr(torch.nn.LSTM.forward, '__wrapped__'))"
+    variables = sim.environment() | ({} if preloaded else {"LD_PRELOAD": None, "LD_LIBRARY_PATH": None})
+    assert run_script(tmp_path, source, **variables).stdout == f"{preloaded}\n"
