@@ -51,3 +51,11 @@ def run_script(folder, source, *arguments, check=True, **variables):
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def run_binpool(folder, *arguments, statuses=(0,)):
+    """What the command prints when it is run from `folder`, as a user would."""
+    command = [sys.executable, "-m", "binpool.tools.cli", *arguments]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode in statuses, done.stderr
+    return done.stdout
