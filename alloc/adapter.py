@@ -26,7 +26,7 @@ _FEATURES = {
     "OOM_FLAG": r"setUseOnOOM\([^)]*bool",
     "REJECTION_OBSERVER": "attachOomRejectionObserver",
     "SEGMENT_SIZES": "getExpandableSegmentSizes",
-    "SETTINGS_HOOK": r"static std::function<void\(const std::string&\)>& getConfigParserHook",
+    "SETTINGS_HOOK": "using c10::CachingAllocator::setAllocatorSettings",
     "SHARED_POOL_ALLOCATOR": r"createOrIncrefPool\([^)]*shared_ptr",
     "SKIP_ACTIONS": "skip_actions",
     "SNAPSHOT_TRACES": "include_traces",
@@ -54,11 +54,7 @@ _overridable = False
 
 
 def feature_flags(include: Path) -> list[str]:
-    headers = (
-        "c10/cuda/CUDACachingAllocator.h",
-        "c10/cuda/CUDAAllocatorConfig.h",
-        "c10/core/AllocatorConfig.h",
-    )
+    headers = ("c10/cuda/CUDACachingAllocator.h", "c10/cuda/CUDAAllocatorConfig.h")
     text = "".join((include / header).read_text() for header in headers)
     return [f"-DTORCH_HAS_{macro}" for macro, sign in _FEATURES.items() if re.search(sign, text)]
 

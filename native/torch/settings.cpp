@@ -94,9 +94,12 @@ std::string Adapter::name() { return parsing_settings ? original_.name() : CUDAP
 
 void Adapter::follow_settings() {
 #ifdef TORCH_HAS_SETTINGS_HOOK
-  auto& hook = c10::CachingAllocator::AcceleratorAllocatorConfig::getConfigParserHook();
-  hook = [this, theirs = hook](const std::string& settings) {
-    if (ParsingSettings parsing; theirs) theirs(settings);
+  // There is one hook, which has torch's CUDA settings parsed. Ours does that first.
+  auto hook = [this](const std::string& settings) {
+    {
+      ParsingSettings parsing;
+      torch_alloc::CUDAAllocatorConfig::instance().parseArgs(settings);
+    }
     apply_limits();
     Choice choice = choice_in(settings.c_str());
     if (choice != kUnsaid) chosen_at_run_time = choice;
@@ -108,6 +111,7 @@ void Adapter::follow_settings() {
           "binpool.alloc.install(backing=\"malloc\").");
     }
   };
+  c10::CachingAllocator::AcceleratorAllocatorConfig::registerDeviceConfigParserHook(hook, {});
 #endif
 }
 
