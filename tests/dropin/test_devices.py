@@ -95,7 +95,8 @@ def test_record_stream_holds_a_block_until_the_stream_is_done():
             meanwhile = [block(4 * MIB) for _ in range(3)]
             pending = torch.cuda.memory_stats()["active_bytes.all.current"] - torch.cuda.memory_allocated()
         torch.cuda.synchronize()
-        return any(overlap(extent(t), place) for t in meanwhile), pending, extent(block(4 * MIB)) == place
+        afterwards = [block(4 * MIB) for _ in range(2)]  # torch has another idle block of this size
+        return any(overlap(extent(t), place) for t in meanwhile), pending, place in map(extent, afterwards)
 
     assert as_under_torch(program) == (False, 4 * MIB, True)
 
