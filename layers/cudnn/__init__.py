@@ -2,6 +2,16 @@
 
 from .api import CudnnError, check, version
 from .graphs import Graph
-from .plans import Handle, Plan, current_handle, propose
+from .plans import Handle, Plan, current_handle, propose, unblocked
 
-__all__ = ["CudnnError", "Graph", "Handle", "Plan", "check", "current_handle", "propose", "version"]
+__all__ = [
+    "CudnnError",
+    "Graph",
+    "Handle",
+    "Plan",
+    "check",
+    "current_handle",
+    "propose",
+    "unblocked",
+    "version",
+]

@@ -21,18 +21,14 @@ _DATA_TYPES = {
     torch.float64: Value.DATA_DOUBLE,
     torch.bool: Value.DATA_BOOLEAN,  # eight to a byte, the least significant bit first
 }
-_POINTWISE = {
-    "add": Value.POINTWISE_ADD,
-    "multiply": Value.POINTWISE_MUL,
-    "relu": Value.POINTWISE_RELU_FWD,
-    "greater": Value.POINTWISE_CMP_GT,
-}
+_POINTWISE = {"add": "ADD", "multiply": "MUL", "relu": "RELU_FWD", "greater": "CMP_GT"}
 # By the tensor that is computed: the operation, its attributes' prefix, and its names for x, w and y.
 _CONVOLUTIONS = {
     "y": (Kind.OPERATION_CONVOLUTION_FORWARD, "OPERATION_CONVOLUTION_FORWARD_", ("X", "W", "Y")),
     "x": (Kind.OPERATION_CONVOLUTION_BACKWARD_DATA, "OPERATION_CONVOLUTION_BWD_DATA_", ("DX", "W", "DY")),
     "w": (Kind.OPERATION_CONVOLUTION_BACKWARD_FILTER, "OPERATION_CONVOLUTION_BWD_FILTER_", ("X", "DW", "DY")),
 }
+_CONVOLUTION_TAGS = {"y": "ConvFwd", "x": "ConvBwdData", "w": "ConvBwdFilter"}
 
 
 class Graph:
@@ -42,8 +38,15 @@ class Graph:
         self.operands: dict[int, int] = {}
         self.outputs: list[torch.Tensor] = []
         self.constants: dict[int, float] = {}
+        self.spatial_axes: int | None = None  # of its convolution
         self._operations: list[Descriptor] = []
+        self._tags: list[str] = []
         self._identifiers = itertools.count(1)
+
+    @property
+    def tag(self) -> str:
+        """The name that cuDNN's frontend, and so an errata rule, gives these operations."""
+        return "_".join(self._tags)
 
     def input(
         self, index: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
@@ -95,17 +98,18 @@ class Graph:
         operation = Descriptor(kind).link(Attribute[prefix + "CONV_DESC"], window.finalize())
         for name, factor in (("ALPHA", 1.0), ("BETA", 0.0)):
             operation.set(Attribute[prefix + name], factor, Type.DOUBLE if double else Type.FLOAT)
-        self._add(operation, prefix, dict(zip(names, tensors, strict=True)))
+        self.spatial_axes = len(stride)
+        self._add(_CONVOLUTION_TAGS[computed], operation, prefix, dict(zip(names, tensors, strict=True)))
 
     def pointwise(self, name: str, x: Descriptor, b: Descriptor | None, y: Descriptor) -> Descriptor:
         """y = name(x, b), computed in float. Returns y."""
-        function = Descriptor(Kind.POINTWISE)
-        function.set(Attribute.POINTWISE_MODE, _POINTWISE[name], Type.POINTWISE_MODE)
+        function, mode = Descriptor(Kind.POINTWISE), _POINTWISE[name]
+        function.set(Attribute.POINTWISE_MODE, getattr(Value, f"POINTWISE_{mode}"), Type.POINTWISE_MODE)
         function.set(Attribute.POINTWISE_MATH_PREC, Value.DATA_FLOAT, Type.DATA_TYPE)
         if name == "relu":
             function.set(Attribute.POINTWISE_NAN_PROPAGATION, Value.PROPAGATE_NAN, Type.NAN_PROPOGATION)
         tensors = {"PW_DESCRIPTOR": function.finalize(), "XDESC": x, "YDESC": y} | ({"BDESC": b} if b else {})
-        self._add(Descriptor(Kind.OPERATION_POINTWISE), "OPERATION_POINTWISE_", tensors)
+        self._add(mode, Descriptor(Kind.OPERATION_POINTWISE), "OPERATION_POINTWISE_", tensors)
         return y
 
     def batch_norm_forward(self, **tensors: Descriptor) -> None:
@@ -113,12 +117,12 @@ class Graph:
         operation = Descriptor(Kind.OPERATION_NORM_FORWARD)
         operation.set(Attribute.OPERATION_NORM_FWD_MODE, Value.BATCH_NORM, Type.NORM_MODE)
         operation.set(Attribute.OPERATION_NORM_FWD_PHASE, Value.NORM_FWD_TRAINING, Type.NORM_FWD_PHASE)
-        self._add(operation, "OPERATION_NORM_FWD_", tensors)
+        self._add("Norm_Fwd", operation, "OPERATION_NORM_FWD_", tensors)
 
     def batch_norm_backward(self, **tensors: Descriptor) -> None:
         operation = Descriptor(Kind.OPERATION_NORM_BACKWARD)
         operation.set(Attribute.OPERATION_NORM_BWD_MODE, Value.BATCH_NORM, Type.NORM_MODE)
-        self._add(operation, "OPERATION_NORM_BWD_", tensors)
+        self._add("Norm_Bwd", operation, "OPERATION_NORM_BWD_", tensors)
 
     def fingerprint(self) -> str:
         """Equal only for graphs on which a plan of one can stand for a plan of the other."""
@@ -128,10 +132,11 @@ class Graph:
         graph = Descriptor(Kind.OPERATIONGRAPH).set(Attribute.OPERATIONGRAPH_HANDLE, handle, Type.HANDLE)
         return graph.link(Attribute.OPERATIONGRAPH_OPS, *self._operations).finalize()
 
-    def _add(self, operation: Descriptor, prefix: str, tensors: dict[str, Descriptor]) -> None:
+    def _add(self, tag: str, operation: Descriptor, prefix: str, tensors: dict[str, Descriptor]) -> None:
         for name, tensor in tensors.items():
             operation.link(Attribute[prefix + name], tensor)
         self._operations.append(operation.finalize())
+        self._tags.append(tag)
 
 
 def _tensor(identifier: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Descriptor:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from ctypes import byref, c_void_p, cast
 from dataclasses import dataclass, field
 
 import torch
 
 from .. import native
+from . import errata
 from .api import CudnnError, Descriptor, check, library
 from .constants import Attribute, Kind, Type, Value
 from .graphs import Graph
@@ -67,6 +68,7 @@ class Plan:
     serialized: str | None = None  # cuDNN's JSON of a compiled plan, which loads in milliseconds
     seconds: float | None = None
     checked: bool = False
+    precise: bool = True  # it reduces in full precision
     launches: dict[Handle, native.Launch] = field(default_factory=dict, repr=False)
 
     def __str__(self) -> str:
@@ -131,15 +133,32 @@ def _knob(knob: int, value: int) -> Descriptor:
     return choice.set(Attribute.KNOB_CHOICE_KNOB_VALUE, value).finalize()
 
 
-def propose(graph: Graph, handle: Handle, deterministic: bool, tensor_cores: bool) -> Iterator[Plan]:
-    """cuDNN's plans for `graph` that the numerical flags allow, its best guess first. Nothing is built."""
-    rejected = {Value.NUMERICAL_NOTE_DOWN_CONVERT_INPUTS, Value.NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION}
+def propose(
+    graph: Graph, handle: Handle, deterministic: bool, tensor_cores: bool, like_torch: bool = False
+) -> Iterator[Plan]:
+    """cuDNN's plans for `graph` that the flags and the errata allow, its best guess first. Nothing is built.
+
+    `like_torch` keeps those that reduce in low precision, so that the first is the one torch would take.
+    """
+    rejected = {Value.NUMERICAL_NOTE_DOWN_CONVERT_INPUTS}
+    if not like_torch:
+        rejected.add(Value.NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION)
     if deterministic:
         rejected.add(Value.NUMERICAL_NOTE_NONDETERMINISTIC)
     if not tensor_cores:
         rejected.add(Value.NUMERICAL_NOTE_TENSOR_CORE)
+    return unblocked(_plans(graph.finalize(handle.pointer), rejected), graph, handle.device)
+
+
+def unblocked(plans: Iterable[Plan], graph: Graph, device: int) -> Iterator[Plan]:
+    """Those of `plans` that no errata rule blocks. A plan from anywhere but `propose` must pass here."""
+    rules = errata.rules_for(graph, device)
+    return (plan for plan in plans if not any(rule.blocks(plan.engine, plan.knobs) for rule in rules))
+
+
+def _plans(graph: Descriptor, rejected: set[int]) -> Iterator[Plan]:
     seen = set()
-    for config in _configs(graph.finalize(handle.pointer)):
+    for config in _configs(graph):
         try:
             plan = _describe(config, rejected)
         except CudnnError:  # the heuristics list some configurations that turn out unsupported
@@ -162,7 +181,8 @@ def _configs(graph: Descriptor) -> Iterator[Descriptor]:
 
 def _describe(config: Descriptor, rejected: set[int]) -> Plan | None:
     (engine,) = config.children(Attribute.ENGINECFG_ENGINE, Kind.ENGINE, 1)
-    if rejected.intersection(engine.get(Attribute.ENGINE_NUMERICAL_NOTE, Type.NUMERICAL_NOTE, _MOST_NOTES)):
+    notes = engine.get(Attribute.ENGINE_NUMERICAL_NOTE, Type.NUMERICAL_NOTE, _MOST_NOTES)
+    if rejected.intersection(notes):
         return None
     behaviour = engine.get(Attribute.ENGINE_BEHAVIOR_NOTE, Type.BEHAVIOR_NOTE, _MOST_NOTES)
     knobs = {
@@ -176,4 +196,5 @@ def _describe(config: Descriptor, rejected: set[int]) -> Plan | None:
         knobs=knobs,
         workspace_bytes=config.get(Attribute.ENGINECFG_WORKSPACE_SIZE)[0],
         compiled=Value.BEHAVIOR_NOTE_RUNTIME_COMPILATION in behaviour,
+        precise=Value.NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION not in notes,
     )

@@ -17,9 +17,10 @@ from typing import Any
 import torch
 
 from binpool import alloc
+from binpool.alloc import simulation
 
 from .. import cudnn
-from ..cudnn import Plan
+from ..cudnn import Plan, errata
 from .problem import Flags, Problem
 
 _FORMAT, _VERSION = "binpool-plans", 1
@@ -45,11 +46,12 @@ class Ranking:
 
 def key(problem: Problem, flags: Flags, timed: bool) -> dict[str, object]:
     card = torch.cuda.get_device_properties(problem.device)
-    return {
+    rules = errata.users_rules()  # a ranking made under them lacks plans that a run without them may use
+    return ({"errata": _digest(repr(rules))} if rules else {}) | {
         "problem": problem.name,
         "graph": problem.graph().fingerprint(),  # another binpool may number the tensors differently
         "card": f"{card.name}, sm{card.major}{card.minor}, {card.multi_processor_count} multiprocessors",
-        "simulated": bool(os.environ.get("BINPOOL_SIMULATE")),
+        "simulated": simulation.simulated(),
         "cudnn": cudnn.version(),
         "cuda": torch.version.cuda,
         "tf32": flags.tf32,
