@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C import _is_torch_function_mode_enabled
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
@@ -18,14 +20,18 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 def on_device(tensor: Any) -> bool:
     """Whether `tensor` is an ordinary CUDA tensor, with no compiler, tracer or transform looking on."""
+    return may_be_on_device(tensor) and native.signature(tensor) is not None
+
+
+def may_be_on_device(tensor: Any) -> bool:
+    """The part of `on_device` that `native.signature` cannot tell, for a caller that takes one anyway."""
     return (
-        not torch.compiler.is_compiling()
+        not is_compiling()
         and type(tensor) in PLAIN
         and tensor.is_cuda
         and native.load() is not None
-        and native.signature(tensor) is not None
         and forward_ad._current_level < 0
-        and not (torch._C._is_torch_function_mode_enabled() and _function_mode_watches())
+        and not (_is_torch_function_mode_enabled() and _function_mode_watches())
     )
 
 
@@ -35,7 +41,7 @@ def _function_mode_watches() -> bool:
 
 def backward_signature(*tensors: Tensor | None) -> bytes | None:
     """None where a backward pass needs torch's ops, as it does to be differentiated in its turn."""
-    if torch.is_grad_enabled() or torch.compiler.is_compiling() or forward_ad._current_level >= 0:
+    if torch.is_grad_enabled() or is_compiling() or forward_ad._current_level >= 0:
         return None
     return native.signature(*tensors)
 
@@ -50,9 +56,13 @@ def without_leaves(arguments: tuple[Any, ...]) -> Any:
     """Under saved-tensor hooks, as in checkpointing, torch 2.9 drops the gradient hooks of a leaf that a
     Python function saved. A view is no leaf.
     """
-    if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
+    if not saves_through_hooks():
         return arguments
     return [x.view_as(x) if isinstance(x, Tensor) and x.is_leaf and x.requires_grad else x for x in arguments]
+
+
+def saves_through_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def is_like(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> bool:
@@ -67,13 +77,3 @@ def as_leaf(layer: nn.Module, *arguments: Any) -> Any:
 
 def traced_inside(layer: nn.Module, input: Any) -> bool:
     return isinstance(input, torch.fx.Proxy) and getattr(input.tracer, "root", layer) is not layer
-
-
-class Memo(dict[Any, Any]):
-    """A cache of what is cheap to work out again: it starts afresh when it is full."""
-
-    def keep(self, key: Any, value: Any) -> Any:
-        if len(self) >= 1024:
-            self.clear()
-        self[key] = value
-        return value

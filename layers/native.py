@@ -1,11 +1,13 @@
 """The C++ that a tuned layer runs at every call: `native/layers`, compiled against torch on first use.
 
-`load` binds these four, which take positional arguments only:
+`load` binds these five, which take positional arguments only:
 
-- `signature(*tensors)`: bytes that hold all that cuDNN assumes of them but their addresses. None if one is
-  not a plain CUDA tensor (nor None), if a tracer or a transform is looking on, or if cuDNN is disabled.
+- `signature(*tensors)`: bytes that hold all that cuDNN assumes of them, whether they need gradients, and the
+  modes that decide what a layer does: grad, autocast, deterministic and benchmark. None if one is not a plain
+  CUDA tensor (nor None), if a tracer or a transform is looking on, or if cuDNN is disabled.
 - `state(inputs)`: the bits below, for a tuple that starts with a tensor. Higher bits tell the thread.
-- `autocast(tensor)`: the cast that autocast gives a convolution's operand, from its cache of weights.
+- `autocast(*tensors)`: the casts that autocast gives a convolution's operands, from its cache of weights.
+- `looks_channels_last(tensor)`: whether torch takes that layout from its strides.
 - `usage(device)`: the live bytes and their peak, under either allocator, without the other statistics.
 """
 
@@ -37,7 +39,8 @@ Launch = Callable[..., Any]
 
 signature: Callable[..., bytes | None]
 state: Callable[[tuple[Any, ...]], int]
-autocast: Callable[[Any], Any]
+autocast: Callable[..., tuple[Any, ...]]
+looks_channels_last: Callable[[torch.Tensor], bool]
 usage: Callable[[int], tuple[int, int]]
 
 
@@ -64,7 +67,7 @@ def build() -> Path:
 @cache
 def load() -> Any:
     """The library; or None, after one warning, where it cannot be built."""
-    global signature, state, autocast, usage
+    global signature, state, autocast, looks_channels_last, usage
     try:
         library = ctypes.PyDLL(str(build()))
     except (SetupError, OSError) as error:
@@ -72,7 +75,7 @@ def load() -> Any:
         return None
     library.binpool_layers_open.restype = library.binpool_layers_launcher.restype = py_object
     types = map(py_object, (torch.Tensor, torch.nn.Parameter, torch.OutOfMemoryError))
-    signature, state, autocast, usage = library.binpool_layers_open(*types)
+    signature, state, autocast, looks_channels_last, usage = library.binpool_layers_open(*types)
     return library
 
 

@@ -8,20 +8,22 @@ import torch
 from torch import Tensor
 
 from .. import eager, native
-from ..planning import planner
+from ..planning import planner, routes
 from ..planning.sites import Site
 from .geometry import Geometry, Window
 from .problems import Forward, InputGradient, WeightGradient
 
-_known = eager.Memo()
 
-
-class _Passes:
-    def __init__(self, geometry: Geometry, input: Tensor, weight: Tensor) -> None:
+class _Passes(routes.Route):
+    def __init__(self, site: Site, key: Any, geometry: Geometry, input: Tensor, weight: Tensor) -> None:
         self.geometry, self.forward = geometry, Forward(geometry)
         self.input_gradient, self.weight_gradient = InputGradient(geometry), WeightGradient(geometry)
+        self.casts, self.records = torch.is_autocast_enabled("cuda"), torch.is_grad_enabled()
         self.laid_out = self.is_laid_out(input, weight)
         self.usual_backward = b""  # the signature of an input, weight and gradient that need no copy
+        gradients = (self.input_gradient, input), (self.weight_gradient, weight)
+        wanted = [problem for problem, tensor in gradients if self.records and tensor.requires_grad]
+        super().__init__(site, key, [self.forward, *wanted])
 
     def is_laid_out(self, *tensors: Tensor) -> bool:
         return all(tensor.is_contiguous(memory_format=self.geometry.memory_format) for tensor in tensors)
@@ -34,39 +36,42 @@ def convolve(
     site: Site, input: Tensor, weight: Tensor, bias: Tensor | None, window: tuple[Any, ...]
 ) -> Tensor | None:
     """The convolution of a batched input with the fields of a `Window`, or None if the call is torch's."""
-    if torch.is_autocast_enabled("cuda"):
-        input, weight, bias = native.autocast(input), native.autocast(weight), native.autocast(bias)
     signature = native.signature(input, weight, bias)
-    passes = _known.get((signature, window))
+    if signature is None:
+        return None
+    key = signature, window, planner.uses_tf32()
+    passes = routes.find(site, key)
+    if passes is not None and passes.direct:
+        return torch.convolution(input, weight, bias, *window)
+    if passes.casts if passes else torch.is_autocast_enabled("cuda"):
+        input, weight, bias = native.autocast(input, weight, bias)
     if passes is None:
-        geometry = None if signature is None else Geometry.of(input, weight, bias, Window(*window))
+        geometry = Geometry.of(input, weight, bias, Window(*window))
         if geometry is None:
             return None
-        passes = _known.keep((signature, window), _Passes(geometry, input, weight))
-    if torch.is_grad_enabled():
-        return _apply(input, weight, bias, passes, site)
-    return _forward(input, weight, bias, passes, site)
+        passes = _Passes(site, key, geometry, input, weight)
+    if passes.records:
+        return _apply(input, weight, bias, passes)
+    return _forward(input, weight, bias, passes)
 
 
-def _forward(input: Tensor, weight: Tensor, bias: Tensor | None, passes: _Passes, site: Site) -> Tensor:
+def _forward(input: Tensor, weight: Tensor, bias: Tensor | None, passes: _Passes) -> Tensor:
     inputs = (input, weight, bias) if passes.laid_out else (*passes.lay_out(input, weight), bias)
-    return planner.run(passes.forward, site, inputs)[0]
+    return planner.run(passes.forward, passes, inputs)[0]
 
 
 class _Convolution(torch.autograd.Function):
-    """Saves what torch's convolution saves, whichever plan runs."""
+    """Saves what torch's convolution saves, so a recomputation may use either, whichever plan runs."""
 
     @staticmethod
-    def forward(
-        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, passes: _Passes, site: Site
-    ) -> Tensor:
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, passes: _Passes) -> Tensor:
         ctx.save_for_backward(input, weight)
-        ctx.call = passes, site
-        return _forward(input, weight, bias, passes, site)
+        ctx.passes = passes
+        return _forward(input, weight, bias, passes)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (passes, site), wanted = ctx.call, ctx.needs_input_grad
+        passes, wanted = ctx.passes, ctx.needs_input_grad
         inputs = *ctx.saved_tensors, gradient
         signature = eager.backward_signature(*inputs)
         if signature != passes.usual_backward:
@@ -78,15 +83,14 @@ class _Convolution(torch.autograd.Function):
             ):
                 bias_shape = geometry.output[1:2] if geometry.has_bias else None
                 backward = torch.ops.aten.convolution_backward.default
-                return *backward(gradient, *inputs[:2], bias_shape, *geometry.window, wanted[:3]), None, None
+                return *backward(gradient, *inputs[:2], bias_shape, *geometry.window, wanted[:3]), None
             if passes.is_laid_out(*inputs):
                 passes.usual_backward = signature
             inputs = passes.lay_out(*inputs)
         return (
-            planner.run(passes.input_gradient, site, inputs)[0] if wanted[0] else None,
-            planner.run(passes.weight_gradient, site, inputs)[0] if wanted[1] else None,
+            planner.run(passes.input_gradient, passes, inputs)[0] if wanted[0] else None,
+            planner.run(passes.weight_gradient, passes, inputs)[0] if wanted[1] else None,
             inputs[2].sum([0, *range(2, gradient.dim())]) if wanted[2] else None,
-            None,
             None,
         )
 

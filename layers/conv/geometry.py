@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import eager
+from .. import eager, native
 from ..planning.problem import LARGEST_TENSOR, Shape, spell, spell_type
 
 
@@ -53,6 +53,8 @@ class Geometry:
         if min(*output, *window.dilation) <= 0:
             return None
         memory_format = torch._C._conv_determine_backend_memory_format(input, weight, backend)
+        if input.dim() == 3 and _runs_channels_last(input, weight):
+            return None
         shapes = tuple(input.shape), tuple(weight.shape), output
         return cls(*shapes, window, bias is not None, input.dtype, input.device, memory_format, backend.name)
 
@@ -83,6 +85,12 @@ class Geometry:
                 words.append(f"{name}={spell(values if len(set(values)) > 1 else values[:1])}")
         words += [f"groups={window.groups}"] * (window.groups > 1) + ["bias"] * self.has_bias
         return " ".join([*words, spell_type(self.dtype)] + ["channels-last"] * self.channels_last)
+
+
+def _runs_channels_last(input: Tensor, weight: Tensor) -> bool:
+    """Whether torch gives a 1-D convolution that layout, as unusual strides can make it do."""
+    kept = [weight, input] if input.is_contiguous() else [weight]  # it copies any other input first
+    return any(native.looks_channels_last(tensor.unsqueeze(2)) for tensor in kept)
 
 
 def _output_shape(input: Shape, weight: Shape, window: Window) -> Shape:

@@ -37,7 +37,7 @@ def _run(
 
 def _is_ours(layer: Any, input: Tensor) -> bool:
     return (
-        eager.on_device(input)
+        eager.may_be_on_device(input)
         and 1 <= input.dim() - layer._spatial_dims <= 2
         # Models set these to bare integers after construction, which torch accepts.
         and not (

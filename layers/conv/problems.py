@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from ..cudnn import Graph
 from ..native import Launch
+from ..planning import digests
 from ..planning.problem import Inputs, Outputs, Problem, Shape, block_bytes, dense_strides, prototype
 from . import reference
 from .geometry import Geometry
@@ -21,12 +24,12 @@ class _Pass(Problem):
     """Computes one of a convolution's input, weight and output (or its gradient) from the other two."""
 
     computed: int
-    obeys_cap = True
 
     def __init__(self, geometry: Geometry) -> None:
         self.geometry, self.description = geometry, str(geometry)
         self.device, self.dtype = geometry.device, geometry.dtype
         self.obeys_tf32 = geometry.dtype == torch.float32
+        self.obeys_cap = geometry.backend.startswith("Cudnn")
         self.refusal = geometry.refusal()
         if geometry.backend.startswith("CudaDepthwise"):
             self.preference = "torch has a depthwise kernel of its own"
@@ -66,6 +69,27 @@ class _Pass(Problem):
             else reference.data_gradient(y, w, window, at)
         ]
 
+    def pieces(self) -> Iterator[Problem]:
+        geometry, batch = self.geometry, self.geometry.input[0]
+        images = batch
+        while images > 1:
+            images = next(size for size in range(images // 2, 0, -1) if batch % size == 0)
+            input, output = (images, *geometry.input[1:]), (images, *geometry.output[1:])
+            yield type(self)(replace(geometry, input=input, output=output))
+
+    def in_pieces(self, piece: Any, inputs: Inputs) -> Outputs:
+        images, summed = piece.geometry.input[0], self.computed == _WEIGHT
+        dtype = torch.promote_types(self.dtype, torch.float32) if summed else self.dtype
+        whole = self._shaped(
+            torch.zeros(math.prod(self._shape), dtype=dtype, device=self.device), self._shape
+        )
+        for start in range(0, self.geometry.input[0], images):
+            share = slice(start, start + images)
+            last = inputs[2] if self.computed == _OUTPUT else inputs[2][share]  # the bias, or the gradient
+            target = whole if summed else whole[share]
+            target += piece.with_torch((inputs[0][share], inputs[1], last))[0]
+        return (whole.to(self.dtype),)
+
     def _as_xwy(self, input: Any, weight: Any, output: Any) -> tuple[Any, ...]:
         """To cuDNN, a transposed convolution is an ordinary one run from the other end."""
         return (output, weight, input) if self.geometry.window.transposed else (input, weight, output)
@@ -78,6 +102,7 @@ class _Pass(Problem):
 
     def _scratch_bytes(self) -> int:
         check = 8 * math.prod(self.geometry.weight) // min(self.geometry.weight[:2]) + (64 << 10)
+        check += digests.device_bytes(math.prod(self._shape))
         return sum(block_bytes(shape, self.dtype) for shape in self.shapes) + check
 
     def _random(self, shape: Shape, generator: torch.Generator, deviation: float = 1.0) -> Tensor:

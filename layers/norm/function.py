@@ -9,55 +9,64 @@ import torch
 from torch import Tensor
 
 from .. import eager, native
-from ..planning import planner
+from ..planning import planner, routes
 from ..planning.sites import Site
 from .geometry import Fusion, Geometry, statistics_dtype
 from .problems import Backward, Forward
 
-_known = eager.Memo()
 
-
-class Passes:
-    def __init__(self, geometry: Geometry) -> None:
+class Passes(routes.Route):
+    def __init__(self, site: Site, key: Any, geometry: Geometry, wants_gradients: bool) -> None:
         self.geometry, self.forward, self.backward = geometry, Forward(geometry), Backward(geometry)
+        self.records = wants_gradients
         self.usual_backward = b""  # the signature of a gradient and saved tensors that need no copy
+        super().__init__(site, key, [self.forward, self.backward] if wants_gradients else [self.forward])
 
 
 def describe(
-    input: Tensor, per_channel: tuple[Tensor | None, ...], eps: float, fusion: Fusion
+    site: Site, input: Tensor, residual: Any, per_channel: tuple[Any, ...], eps: float, fusion: Fusion
 ) -> Passes | None:
     """The passes of a call, fused if cuDNN has such a graph at all. None if the call is torch's."""
-    key = native.signature(input, *per_channel), eps, fusion
-    passes = _known.get(key)
-    if passes is None:
-        geometry = None if key[0] is None else Geometry.of(input, per_channel, eps)
-        if geometry is None:
-            return None
-        if geometry.channels_last and not geometry.shape[1] % 8 and not geometry.refusal():
-            geometry = replace(geometry, fusion=fusion)
-        passes = _known.keep(key, Passes(geometry))
-    return passes
+    signature = native.signature(input, residual if fusion == "add relu" else None, *per_channel)
+    if signature is None:
+        return None
+    key = signature, eps, fusion
+    route = routes.find(site, key) or _new_route(site, key, input, residual, per_channel)
+    if not isinstance(route, Passes):
+        return None
+    # torch's node saves other tensors than ours, so under checkpointing the geometry alone must choose.
+    if eager.saves_through_hooks():
+        return None if route.forward.refusal or route.forward.on_request else route
+    return None if route.direct else route
+
+
+def _new_route(
+    site: Site, key: Any, input: Tensor, residual: Any, per_channel: tuple[Any, ...]
+) -> routes.Route:
+    _, eps, fusion = key
+    geometry = Geometry.of(input, per_channel, eps)
+    if geometry is None:
+        return routes.Route(site, key, [])
+    if geometry.channels_last and not geometry.shape[1] % 8 and not geometry.refusal():
+        geometry = replace(geometry, fusion=fusion)
+    operands = input, residual if geometry.fusion == "add relu" else None, *per_channel[:2]
+    wanted = any(tensor is not None and tensor.requires_grad for tensor in operands)
+    return Passes(site, key, geometry, wanted and torch.is_grad_enabled())
 
 
 def normalise(
-    site: Site,
-    passes: Passes,
-    input: Tensor,
-    residual: Tensor | None,
-    per_channel: tuple[Any, ...],
-    momentum: float,
+    passes: Passes, input: Tensor, residual: Tensor | None, per_channel: tuple[Any, ...], momentum: float
 ) -> Tensor:
-    if torch.is_grad_enabled():
+    if passes.records:
         weight, bias, mean, variance = per_channel
-        return _apply(input, residual, weight, bias, (passes, site, mean, variance, momentum))
-    return planner.run(passes.forward, site, (input, residual, *per_channel, momentum))[0]
+        return _apply(input, residual, weight, bias, (passes, mean, variance, momentum))
+    return planner.run(passes.forward, passes, (input, residual, *per_channel, momentum))[0]
 
 
 def _laid_out(tensor: Tensor, passes: Passes) -> Tensor:
-    if not passes.geometry.channels_last:
-        return tensor.contiguous()
-    rows = tensor.movedim(1, -1)
-    return tensor if rows.is_contiguous() else rows.contiguous().movedim(-1, 1)
+    """With the very strides of the layout: torch reads those of an axis of size 1 too."""
+    rows = tensor.movedim(1, -1) if passes.geometry.channels_last else tensor
+    return rows.contiguous().as_strided(passes.geometry.shape, passes.backward.strides)
 
 
 class _BatchNorm(torch.autograd.Function):
@@ -72,9 +81,11 @@ class _BatchNorm(torch.autograd.Function):
         bias: Tensor | None,
         rest: Any,
     ) -> Tensor:
-        passes, site, *running = rest
-        ctx.call = passes, site
-        outputs = planner.run(passes.forward, site, (input, residual, weight, bias, *running))
+        passes, mean, variance, momentum = rest
+        ctx.passes = passes
+        outputs = planner.run(
+            passes.forward, passes, (input, residual, weight, bias, mean, variance, momentum)
+        )
         ctx.save_for_backward(
             input, weight, outputs[1], outputs[2], outputs[3] if passes.geometry.fusion else None
         )
@@ -82,16 +93,16 @@ class _BatchNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (passes, site), wanted = ctx.call, ctx.needs_input_grad
+        passes, wanted = ctx.passes, ctx.needs_input_grad
         inputs = gradient, *ctx.saved_tensors
         signature = eager.backward_signature(*inputs)
         if signature == passes.usual_backward:
-            results = planner.run(passes.backward, site, inputs)
+            results = planner.run(passes.backward, passes, inputs)
         # torch's kernel reads a broadcast gradient with no copy.
         elif signature and _as_described(passes.geometry, inputs) and 0 not in gradient.stride():
             gradient, input = _laid_out(gradient, passes), _laid_out(inputs[1], passes)
             passes.usual_backward = native.signature(gradient, input, *inputs[2:])
-            results = planner.run(passes.backward, site, (gradient, input, *inputs[2:]))
+            results = planner.run(passes.backward, passes, (gradient, input, *inputs[2:]))
         else:
             results = passes.backward.with_ops(inputs)
         return (

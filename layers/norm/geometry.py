@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from .. import eager
+from .. import eager, native
 from ..planning.problem import LARGEST_TENSOR, Shape, spell, spell_type
 
 Fusion = Literal["", "relu", "add relu"]
@@ -47,8 +47,7 @@ class Geometry:
             return None
         if not input.numel() > input.shape[1] or not eps > 0 or (mean is None) != (variance is None):
             return None
-        # torch has no channels-last layout for three axes, and may copy such an input to a contiguous one.
-        channels_last = input.movedim(1, -1).is_contiguous() and (input.dim() != 3 or input.is_contiguous())
+        channels_last = _is_channels_last(input)
         if not channels_last and not input.is_contiguous():
             return None
         has = weight is not None, bias is not None, mean is not None
@@ -77,6 +76,16 @@ class Geometry:
         words += ["half-parameters"] * (self.parameter_dtype.itemsize == 2)
         words += ["no-weight"] * (not self.has_weight) + ["no-bias"] * (not self.has_bias)
         return " ".join(filter(None, words + ["untracked"] * (not self.tracks)))
+
+
+def _is_channels_last(input: Tensor) -> bool:
+    """In torch's eyes too. It copies any other input to a contiguous one, and gives that layout back.
+
+    It has no such layout for three axes, and an axis of size 1 with an unusual stride can hide it.
+    """
+    if not input.movedim(1, -1).is_contiguous():
+        return False
+    return input.is_contiguous() or native.looks_channels_last(input)
 
 
 def statistics_dtype(dtype: torch.dtype) -> torch.dtype:

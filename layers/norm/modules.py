@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from .. import eager
 from ..planning import passes
 from ..planning.sites import Planned
+from . import loans
 from .checkpoints import LoadsOlderCheckpoints
 from .function import describe, normalise
 from .geometry import Fusion
@@ -35,26 +36,30 @@ class _Norm(Planned, LoadsOlderCheckpoints):
         if self.training and not self.track_running_stats:
             mean = variance = None
         per_channel = self.weight, self.bias, mean, variance
-        on_device = eager.on_device(input)
+        if training and loans.lent:
+            loans.recall(self)
         found = None
-        if training and on_device:
-            found = describe(input, per_channel, self.eps, _fusion(input, residual) if relu else "")
+        if training and eager.may_be_on_device(input):
+            fusion = _fusion(input, residual) if relu else ""
+            found = describe(self._site, input, residual, per_channel, self.eps, fusion)
         fused = found is not None and found.geometry.fusion
         if found is not None:
-            output = normalise(self._site, found, input, residual if fused else None, per_channel, momentum)
+            output = normalise(found, input, residual if fused else None, per_channel, momentum)
             if passes.waiting:
                 passes.returned(self, output)
         else:
-            if on_device and not training and torch.is_grad_enabled():
-                # Backward reads these, and a training pass before it would change them unnoticed.
-                mean, variance = (None if vector is None else vector.clone() for vector in (mean, variance))
+            reads_them = not training and torch.is_grad_enabled() and eager.on_device(input)
+            if reads_them and mean is not None and variance is not None:
+                mean, variance = loans.lend(self, mean, variance)
             output = functional.batch_norm(
                 input, mean, variance, *per_channel[:2], training, momentum, self.eps
             )
         if fused or not relu:
             return output
         output = output if residual is None else add(output, residual)
-        return functional.relu(output, inplace=on_device and not torch._C._len_torch_dispatch_stack())
+        return functional.relu(
+            output, inplace=eager.on_device(input) and not torch._C._len_torch_dispatch_stack()
+        )
 
     def _count_batch(self) -> float:
         """Return the weight of this batch in the running statistics."""
@@ -77,7 +82,7 @@ def _fusion(input: Tensor, residual: Any) -> Fusion:
 
 class _PlainNorm(_Norm, _BatchNorm):
     def forward(self, input: Tensor) -> Tensor:
-        if eager.on_device(input):
+        if eager.may_be_on_device(input):
             return self._normalise(input)
         return eager.as_leaf(self, input) if eager.traced_inside(self, input) else super().forward(input)
 

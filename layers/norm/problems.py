@@ -14,8 +14,6 @@ from ..planning.problem import Inputs, Outputs, Problem, block_bytes, dense_stri
 from . import masks
 from .geometry import FEWEST_VALUES, Geometry, statistics_dtype
 
-_MASK_SAMPLE = 4096  # elements
-
 
 class _Pass(Problem):
     frugal = True
@@ -25,6 +23,7 @@ class _Pass(Problem):
         self.device, self.dtype, self.refusal = geometry.device, geometry.dtype, geometry.refusal()
         if not geometry.channels_last:
             self.preference = "cuDNN would transpose the tensor both ways"
+            self.on_request = True
         shape = geometry.shape
         self.strides = dense_strides(shape, geometry.channels_last)
         self._relu, self._adds = bool(geometry.fusion), geometry.fusion == "add relu"
@@ -35,8 +34,8 @@ class _Pass(Problem):
         self._channels = sorted(
             {0, shape[1] - 1, *[shape[1] // 3, shape[1] // 2] * (geometry.values < 1 << 21)}
         )
-        # The sampled channels, the bytes of an unpacked mask, and torch's partial sums.
-        self._check_bytes = 4 * self._tensor_bytes // shape[1] + 8 * self._mask_bytes + (1 << 20)
+        # The sampled channels, the bytes of an unpacked mask, and partial sums: torch's, or a digest's.
+        self._check_bytes = 4 * self._tensor_bytes // shape[1] + 10 * self._mask_bytes + (1 << 20)
 
     def _whole(self, dtype: torch.dtype | None = None) -> tuple[Any, ...]:
         """The shape, strides and type, for cuDNN, of a tensor like the input."""
@@ -180,12 +179,13 @@ class Forward(_Pass):
     def fresh(self, inputs: Inputs) -> Inputs:
         return *inputs[:4], *(None if vector is None else vector.clone() for vector in inputs[4:6]), inputs[6]
 
+    def results(self, inputs: Inputs, outputs: Outputs) -> list[Tensor]:
+        return [tensor for tensor in (*outputs[:3], *inputs[4:6]) if tensor is not None]
+
     def sample(self, inputs: Inputs, outputs: Outputs) -> list[Tensor]:
-        samples = [self._columns(tensor) for tensor in (*outputs[:3], *inputs[4:6]) if tensor is not None]
-        if self._relu:
-            ends = outputs[0].movedim(1, -1).reshape(-1)[-_MASK_SAMPLE:].cpu()
-            bits = masks.unpack(outputs[3][-_MASK_SAMPLE // 8 :].cpu(), (1, len(ends)))[0]
-            samples.append((bits != (ends > 0)).sum())
+        samples = [self._columns(tensor) for tensor in self.results(inputs, outputs)]
+        if self._relu:  # where the output is near 0, two right masks may differ, so each is held to its own
+            samples.append((masks.pack(outputs[0]) != outputs[3]).any())
         return samples
 
     def exact(self, inputs: Inputs) -> list[Tensor]:
@@ -275,6 +275,9 @@ class Backward(_Pass):
                 generator=generator
             )
         return gradient, input, weight, mean, inverse, mask
+
+    def results(self, inputs: Inputs, outputs: Outputs) -> list[Tensor]:
+        return self._wanted(outputs)
 
     def sample(self, inputs: Inputs, outputs: Outputs) -> list[Tensor]:
         return [self._columns(tensor) for tensor in self._wanted(outputs)]

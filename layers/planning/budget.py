@@ -1,17 +1,20 @@
-"""How much memory a workspace, and tuning itself, may take."""
+"""How much memory a workspace may take, and how much memory and time tuning itself may."""
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass
+
+import torch
 
 from binpool import alloc
 
 from .. import native
 
 SMALL = 1 << 20  # "almost no workspace": torch's kernels are always allowed this much
-_DETERMINISTIC = 256 << 20
 _LEAST_MARGIN = 64 << 20
 _MODEST_SCRATCH = 32 << 20
+_TUNING_SHARE, _TUNING_GRANT_SECONDS = 0.05, 1.0
 
 
 @dataclass
@@ -23,9 +26,11 @@ class Settings:
 settings = Settings()
 
 
-def deterministic_bytes() -> int:
+def deterministic_bytes(device: int) -> int:
     """The workspace of deterministic mode, which must not depend on the state of the card."""
-    return {"free": _DETERMINISTIC, "peak": SMALL}.get(settings.workspace, settings.workspace)  # type: ignore
+    if isinstance(settings.workspace, int):
+        return settings.workspace
+    return SMALL if settings.workspace == "peak" else torch.cuda.get_device_properties(device).total_memory
 
 
 def under_peak(device: int) -> int:
@@ -59,3 +64,20 @@ class Budget:
         """What scratch tensors and a workspace may take together: the peak rises by the budget at most."""
         rise = self.workspace_bytes(self.peak)
         return self.peak - self.live + (min(rise, _MODEST_SCRATCH) if frugal else rise)
+
+
+class Allowance:
+    """The time for tuning shapes that came after a layer's first pass: a fixed share of the job's own."""
+
+    def __init__(self) -> None:
+        self._started = time.monotonic()
+        self._tuning = self._charged = 0.0
+
+    def spend(self, seconds: float, charged: bool) -> None:
+        self._tuning += seconds
+        if charged:
+            self._charged += seconds
+
+    def has_time(self) -> bool:
+        working = time.monotonic() - self._started - self._tuning
+        return self._charged < _TUNING_GRANT_SECONDS + _TUNING_SHARE * working

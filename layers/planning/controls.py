@@ -29,7 +29,7 @@ class PlanRecord:
     workspace_bytes: int
     budget_bytes: int | None  # None until it is tuned
     seconds: float | None  # None where nothing was timed
-    checked: bool  # a cuDNN plan whose numbers were compared with float64
+    checked: bool  # a cuDNN plan whose numbers were compared with float64 and with torch's
     reason: str
 
 
@@ -41,7 +41,7 @@ class Plans(list[PlanRecord]):
 
 
 def _record(layer: str, entry: Entry) -> PlanRecord:
-    plan = next(iter(entry.ladder), None)
+    plan = next(iter(entry.ladder), entry.stopgap)
     flags = " tf32" * entry.flags.tf32 + " deterministic" * entry.flags.deterministic
     return PlanRecord(
         layer=layer,

@@ -5,10 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ..cudnn import Plan
+from . import routes
 from .problem import Flags, Problem
 from .sites import Site
+from .stopgaps import Stopgaps
 
-MOST_ENTRIES = 2048
+MOST_ENTRIES = 16384  # torch keeps 10,000 plans for the forward thread and as many for the backward one
 _MOST_SITES = 16384
 
 
@@ -19,17 +21,29 @@ class Entry:
     early: bool  # met in a layer's first pass, when there was no budget to go by
     reason: str = "not tuned yet"
     tuned: bool = False
-    cramped: bool = False
+    provisional: bool = False  # tuned, but a later attempt may do better
+    rest: int = 0  # for this many calls the planner does not watch it, though it is not tuned
+    lasting: bool = False  # it has outlasted a rest
     ladder: list[Plan] = field(default_factory=list)
+    stopgaps: Stopgaps = field(init=False)
+    stopgap: Plan | None = None  # what last ran in place of torch's kernel
     budget_bytes: int | None = None
     level: int = 0  # the most live bytes during a call, outputs included
     passes_seen: int = 0
+    first_pass: int = 0
     last_pass: int = 0
     first_kernel: str = "torch"
     first_workspace_bytes: int | None = None
-    torch_allowed: int | None = None  # None where torch has no kernel within a cap
+    allowed_bytes: int | None = None  # the workspace of torch's kernel or a stopgap; None before any call
     torch_workspace_bytes: int = 0
     torch_seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        self.stopgaps = Stopgaps(self.problem, self.flags)
+
+    def wake(self) -> None:
+        if self.rest:
+            self.rest, self.lasting = 0, True
 
     @property
     def refusal(self) -> str | None:
@@ -46,34 +60,41 @@ class Entries:
     def __len__(self) -> int:
         return len(self._entries)
 
-    def find(self, site: Site, problem: Problem, flags: Flags) -> Entry:
+    def find(self, site: Site, problem: Problem, flags: Flags, pass_number: int) -> Entry:
         key = (problem.description, problem.pass_name, problem.device, *flags)
         if key not in self._entries:
             if len(self._entries) >= MOST_ENTRIES:
-                self._evict()
-            self._entries[key] = Entry(problem, flags, early=problem.pass_name not in site.finished)
+                self._evict(pass_number)
+            early = problem.pass_name not in site.finished
+            self._entries[key] = Entry(problem, flags, early, first_pass=pass_number)
         if site not in self.sites and len(self.sites) >= _MOST_SITES:
             oldest = next(iter(self.sites))
             del self.sites[oldest]
-            oldest.entries, oldest.shortcuts = {}, {}
+            oldest.entries = {}
+            routes.drop(oldest)
         self.sites[site] = None
-        site.entries[key] = self._entries[key]
-        return self._entries[key]
+        entry = site.entries[key] = self._entries[key]
+        entry.last_pass = pass_number
+        return entry
 
-    def drop_shortcuts(self) -> None:
+    def drop_routes(self) -> None:
         for site in self.sites:
-            site.shortcuts = {}
+            routes.drop(site)
 
     def clear(self) -> None:
-        self.drop_shortcuts()
+        self.drop_routes()
         self._entries.clear()
         for site in self.sites:
             site.entries, site.finished = {}, set()
         self.sites.clear()
 
-    def _evict(self) -> None:
+    def _evict(self, pass_number: int) -> None:
         """Forget the quarter that has gone unused for longest."""
-        self.drop_shortcuts()
+        for site in self.sites:  # a route hides its calls, but it has had one since the last eviction
+            for route in list(site.shortcuts.values()):
+                for entry in list(route.entries.values()):
+                    entry.last_pass = pass_number
+        self.drop_routes()
         by_age = sorted(self._entries.items(), key=lambda item: (item[1].last_pass, item[1].tuned))
         self._entries = dict(by_age[len(by_age) // 4 :])
         for site in self.sites:

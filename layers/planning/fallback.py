@@ -1,4 +1,4 @@
-"""torch's own kernel, held to a workspace."""
+"""torch's own kernel: the workspace that it would take, and running it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ import torch
 
 from binpool import alloc
 
-from .problem import Inputs, Outputs, Problem
+from ..cudnn import Handle
+from .problem import Flags, Inputs, Outputs, Problem
 
 _UNLIMITED = 1 << 60
 
@@ -36,14 +37,23 @@ class _BenchmarkOff:
                 torch._C._set_cudnn_benchmark(True)
 
 
-_benchmark_off = _BenchmarkOff()
+benchmark_off = _BenchmarkOff()
+
+
+def usual_bytes(problem: Problem, flags: Flags, handle: Handle) -> int:
+    """The workspace that torch's kernel takes when nothing refuses it: that of cuDNN's first guess."""
+    first = next(problem.propose(flags, handle, like_torch=True), None) if problem.obeys_cap else None
+    return -(-first.workspace_bytes // 512) * 512 if first else 0
 
 
 def run(problem: Problem, inputs: Inputs, allowed: int | None) -> tuple[Outputs, int]:
-    """Return the outputs and the workspace they took: at most `allowed` if torch has any such kernel."""
+    """Return the outputs and the workspace they took: at most `allowed` if torch has any such kernel.
+
+    torch remembers a refusal for good, so `allowed` is a last resort, and never less than the budget.
+    """
     if not problem.obeys_cap:
         return _capped(problem, inputs, _UNLIMITED)
-    with _benchmark_off:
+    with benchmark_off:
         if allowed is not None:
             try:
                 return _capped(problem, inputs, problem.output_bytes + allowed)
@@ -55,9 +65,9 @@ def run(problem: Problem, inputs: Inputs, allowed: int | None) -> tuple[Outputs,
 def run_unmeasured(problem: Problem, inputs: Inputs, allowed: int | None) -> Outputs:
     if not problem.obeys_cap:
         return problem.with_torch(inputs)
-    if alloc.installed():
+    if allowed is not None and alloc.installed():
         return run(problem, inputs, allowed)[0]
-    with _benchmark_off:
+    with benchmark_off:
         return problem.with_torch(inputs)
 
 

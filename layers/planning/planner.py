@@ -7,7 +7,7 @@ import threading
 import time
 import warnings
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,26 +16,39 @@ from binpool import alloc
 from .. import cudnn, native
 from ..cudnn import CudnnError, Plan
 from . import budget, fallback, passes, store, tuner
-from .budget import SMALL, Budget, settings
+from .budget import SMALL, Allowance, Budget, settings
 from .entries import Entries, Entry
 from .problem import Flags, Inputs, Outputs, Problem
+from .routes import Route
 from .sites import Site
 
-_PASSES_TO_RECUR = 3  # a shape that is new after the first pass is tuned once it has been in this many
+# A shape that is new after the first pass is tuned when it is likely to repay that: once it has been in three
+# passes out of ten, or else after so many calls that tuning's own launches are few beside them.
+_PASSES_TO_RECUR, _PASSES_OUT_OF = 3, 10
+_CALLS_TO_REPAY = 256
+_CALLS_TO_RETRY = 64  # when tuning has had its share of the run
 _QUIET_SECONDS = 3.0
-_MOST_SHORTCUTS = 256  # for one layer; each new thread makes its own
 
 entries = Entries()
 lock = threading.RLock()
 _budgets: dict[int, Budget] = {}  # by device, as the last pass ended
-_met: set[tuple[Site, Entry]] = set()  # the untuned calls of the running pass
+_met: set[tuple[Site, Entry]] = set()  # the calls of the running pass that may need tuning
 _pass_number = 0
+_allowance = Allowance()
 
 
-def run(problem: Problem, site: Site, inputs: Inputs) -> Outputs:
+class _Call(NamedTuple):
+    """What came of a call."""
+
+    outputs: Outputs
+    shortcut: Any = None  # computes the next such call, or returns an integer if it cannot
+    direct: bool = False  # torch unaided would do just the same
+
+
+def run(problem: Problem, route: Route, inputs: Inputs) -> Outputs:
     """Compute `problem` by the best means known so far."""
-    key = problem, native.state(inputs), problem.obeys_tf32 and _tf32()
-    shortcut = site.shortcuts.get(key)
+    key = problem, native.state(inputs), problem.obeys_tf32 and uses_tf32()
+    shortcut = route.shortcuts.get(key)
     if shortcut is not None:
         outputs = shortcut(inputs)
         if type(outputs) is not int:  # a launch that failed changed nothing, and stage 3 meets it again
@@ -45,51 +58,82 @@ def run(problem: Problem, site: Site, inputs: Inputs) -> Outputs:
         return problem.with_torch(inputs)
     if state & native.OTHER_DEVICE:
         with torch.cuda.device(problem.device):
-            return run(problem, site, inputs)
+            return run(problem, route, inputs)
+    flags = Flags(bool(state & native.DETERMINISTIC), tf32, bool(state & native.ALIGNED))
     with lock:
-        entry = entries.find(
-            site, problem, Flags(bool(state & native.DETERMINISTIC), tf32, bool(state & native.ALIGNED))
-        )
-        entry.last_pass = _pass_number
-    if not entry.tuned:
-        return _run_untuned(entry, site, inputs)
-    outputs, shortcut = _run_tuned(entry, inputs)
-    if shortcut is not None:
-        if len(site.shortcuts) >= _MOST_SHORTCUTS:
-            site.shortcuts = {}
-        site.shortcuts[key] = shortcut
-    return outputs
+        entry = entries.find(route.site, problem, flags, _pass_number)
+    if not entry.tuned and not entry.rest:
+        return _run_untuned(entry, route.site, inputs)
+    call = _run_settled(entry, route.site, inputs)
+    route.learn(problem, entry, key, call.shortcut, call.direct)
+    return call.outputs
 
 
-def _tf32() -> bool:
+def uses_tf32() -> bool:
     return torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
 
 
-# Stage 1: torch's kernel under a cap.
+# Stage 1: torch's usual kernel where that is within the budget, and else a stopgap.
 
 
 def _run_untuned(entry: Entry, site: Site, inputs: Inputs) -> Outputs:
     problem, device = entry.problem, entry.problem.device.index
     if torch.cuda.is_current_stream_capturing():
-        return fallback.run_unmeasured(problem, inputs, entry.torch_allowed)
+        return _run_unplanned(entry, site, inputs, entry.allowed_bytes).outputs
+    _watch(site, entry)
+    if entry.flags.deterministic:  # the first call must give the same bits as every later one
+        with lock:
+            _tune(entry, Budget.take(device) if entry.early or _allowance.has_time() else None)
+        outputs = _run_settled(entry, site, inputs).outputs
+    else:
+        entry.level = max(entry.level, native.usage(device)[0] + problem.output_bytes)
+        if settings.workspace == "peak":
+            allowed = _room_under_peak(problem)
+        else:
+            allowed = (_budgets.get(device) or Budget.take(device)).workspace_bytes(entry.level)
+        entry.allowed_bytes = max(SMALL, allowed)
+        outputs = _run_unplanned(entry, site, inputs, entry.allowed_bytes).outputs
+    if entry.first_workspace_bytes is None:
+        plan = next(iter(entry.ladder), entry.stopgap)
+        entry.first_kernel = str(plan or "torch")
+        entry.first_workspace_bytes = plan.workspace_bytes if plan else entry.torch_workspace_bytes
+    return outputs
+
+
+def _watch(site: Site, entry: Entry) -> None:
     with lock:
         _met.add((site, entry))
         passes.at_end(_end_pass)
-        if entry.flags.deterministic:  # the first call must give the same bits as every later one
-            _tune(entry, Budget.take(device))
-            entry.first_kernel = str(entry.ladder[0]) if entry.ladder else "torch"
-            entry.first_workspace_bytes = entry.ladder[0].workspace_bytes if entry.ladder else 0
-            return _run_tuned(entry, inputs)[0]
-    entry.level = max(entry.level, native.usage(device)[0] + problem.output_bytes)
-    allowed = SMALL
-    # torch remembers the kernel that a cap left it with. Where nothing will replace it, spare it the cap.
-    if not entry.early or entry.refusal:
-        allowed = max(SMALL, (_budgets.get(device) or Budget.take(device)).workspace_bytes(entry.level))
-    outputs, used = fallback.run(problem, inputs, allowed)
-    entry.torch_allowed, entry.torch_workspace_bytes = allowed if used <= allowed else None, used
-    if entry.first_workspace_bytes is None:
-        entry.first_workspace_bytes = used
-    return outputs
+
+
+def _run_unplanned(entry: Entry, site: Site, inputs: Inputs, allowed: int | None) -> _Call:
+    """Run torch's kernel, or a stopgap, in `allowed` bytes of workspace."""
+    problem, stopgaps = entry.problem, entry.stopgaps
+    known = len(stopgaps.plans)
+    while allowed is not None and (plan := stopgaps.pick(allowed)):
+        if entry.tuned and len(stopgaps.plans) > known:  # for its check
+            entry.provisional = True
+            _watch(site, entry)
+        try:
+            call = _launch(plan, problem, inputs)
+        except CudnnError as error:
+            _drop(entry, plan, error)
+            continue
+        except _NoWorkspace:
+            allowed = plan.workspace_bytes // 2
+            continue
+        if call is not None:
+            entry.stopgap = plan
+            return call
+        allowed = None  # a capture forbids building it, which is no reason to refuse torch
+    entry.stopgap = None
+    outputs, entry.torch_workspace_bytes = fallback.run(problem, inputs, allowed)
+    if not problem.obeys_cap:
+        return _Call(outputs, problem.with_torch, direct=True)
+    if allowed is None or settings.workspace == "free" or stopgaps.torch_fits(allowed):
+        direct = not torch._C._get_cudnn_benchmark()
+        return _Call(outputs, partial(fallback.run_unmeasured, problem, allowed=None), direct)
+    return _Call(outputs, partial(fallback.run_unmeasured, problem, allowed=allowed))
 
 
 # Stage 2: when the pass ends, its peak is known and its activations are gone.
@@ -98,149 +142,193 @@ def _run_untuned(entry: Entry, site: Site, inputs: Inputs) -> Outputs:
 def _end_pass() -> None:
     global _pass_number
     with lock:
-        met = list(_met)
+        for site, entry in _met:
+            site.finished.add(entry.problem.pass_name)
+        seen = {entry for _, entry in _met}
         _met.clear()
         _pass_number += 1
-        for site, entry in met:
-            site.finished.add(entry.problem.pass_name)
-        seen = {entry for _, entry in met}
+        _take_budgets(seen)
+        due = []
         for entry in seen:
             entry.passes_seen += 1
-            if not entry.tuned and not entry.early:
-                entry.reason = "a new shape: tuned if it recurs"
-        due = [entry for entry in seen if _is_due(entry)]
-        _tune_all(due, {entry.problem.device.index for entry in seen}, settings.tuning_seconds, asked=False)
+            if _is_due(entry):
+                due.append(entry)
+            elif not entry.tuned:
+                entry.reason = "a new shape: tuned if it recurs often"
+                if entry.passes_seen >= _PASSES_TO_RECUR:
+                    _rest(entry, _CALLS_TO_REPAY)
+        _tune_all(due, settings.tuning_seconds, asked=False)
 
 
 def _is_due(entry: Entry) -> bool:
     if entry.tuned:
-        return entry.cramped  # a deterministic plan that had no room for its check
-    return entry.early or entry.refusal is not None or entry.passes_seen >= _PASSES_TO_RECUR
+        return entry.provisional
+    frequent = entry.passes_seen >= _PASSES_TO_RECUR and _pass_number - entry.first_pass <= _PASSES_OUT_OF
+    return entry.early or frequent or entry.lasting or _is_foregone(entry)
+
+
+def _is_foregone(entry: Entry) -> bool:
+    """Whether torch's kernel is the choice, with no trial."""
+    return entry.refusal is not None or entry.problem.on_request
+
+
+def _rest(entry: Entry, calls: int) -> None:
+    entry.rest = calls
+    entry.allowed_bytes = max(SMALL, _budgets[entry.problem.device.index].workspace_bytes(entry.level))
 
 
 def tune_now() -> None:
     with lock:
         used = {entry for site in entries.sites for entry in site.entries.values()}
-        due = [entry for entry in used if not entry.tuned or entry.cramped]
-        _tune_all(due, {entry.problem.device.index for entry in due}, float("inf"), asked=True)
+        due = {entry for entry in used if not entry.tuned or entry.provisional}
+        _take_budgets(due)
+        _tune_all(list(due), float("inf"), asked=True)
+        entries.drop_routes()
 
 
-def _tune_all(due: list[Entry], devices: set[int], seconds: float, asked: bool) -> None:
-    entries.drop_shortcuts()  # the next call through each also tells which entries are still in use
-    _budgets.update({device: Budget.take(device) for device in devices})
+def _take_budgets(of: set[Entry]) -> None:
+    _budgets.update({device: Budget.take(device) for device in {entry.problem.device.index for entry in of}})
+
+
+def _tune_all(due: list[Entry], seconds: float, asked: bool) -> None:
     # Convolutions gain most and compile least, so they come first, and the largest first among them.
     due.sort(key=lambda entry: (entry.problem.frugal, -entry.problem.scratch_bytes, entry.problem.name))
     started = shown = time.monotonic()
+    tried = False
     for done, entry in enumerate(due):
         now = time.monotonic()
-        if done and now - started >= seconds:
-            entry.reason = "this pass's tuning time ran out: tuned after a later one"
-            continue
+        if asked or not _is_foregone(entry):
+            if not (asked or entry.early or _allowance.has_time()):
+                if not entry.tuned:
+                    entry.reason = "tuning has had its share of the run: tuned later"
+                    _rest(entry, _CALLS_TO_RETRY)
+                continue
+            if tried and now - started >= seconds:
+                entry.reason = "this pass's tuning time ran out: tuned after a later one"
+                continue
+            tried = True
         if now - shown >= _QUIET_SECONDS:
             shown = now
             print(f"binpool: tuned {done} of {len(due)} problems in {now - started:.0f} s", file=sys.stderr)
+        if entry.tuned:  # its routes hold the earlier choice
+            entries.drop_routes()
         _tune(entry, _budgets[entry.problem.device.index], asked)
-    if due:
+    if tried:
         store.prune()
 
 
-def _tune(entry: Entry, memory: Budget, asked: bool = False) -> None:
-    problem, flags = entry.problem, entry.flags
-    if flags.deterministic:
-        entry.budget_bytes = budget.deterministic_bytes()
-        entry.torch_allowed = max(SMALL, entry.budget_bytes)
+def _tune(entry: Entry, memory: Budget | None, asked: bool = False) -> None:
+    """With no `memory`, which only deterministic mode allows, the plan is chosen and not checked."""
+    problem, flags, started = entry.problem, entry.flags, time.monotonic()
+    if flags.deterministic or memory is None:
+        entry.budget_bytes = budget.deterministic_bytes(problem.device.index)
     else:
         entry.budget_bytes = memory.workspace_bytes(entry.level)
-    room = memory.tuning_bytes(problem.frugal and not asked)
-    limits = tuner.Limits(entry.budget_bytes, room, entry.torch_allowed)
+    room = memory.tuning_bytes(problem.frugal and not asked) if memory else 0
     deterministic = torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-    same_flags = (deterministic, problem.obeys_tf32 and _tf32()) == flags[:2]
+    now = Flags(deterministic, problem.obeys_tf32 and uses_tf32(), flags.aligned)
+    request = tuner.Request(problem, flags, now, entry.budget_bytes, room, entry.stopgaps, asked)
     try:
-        choice = (
-            tuner.Choice(entry.refusal) if entry.refusal else tuner.choose(problem, flags, limits, same_flags)
-        )
+        choice = tuner.Choice(entry.refusal) if entry.refusal else tuner.choose(request)
     except RuntimeError as error:  # tuning is never a reason for a job to fail
         warnings.warn(f"binpool could not tune {problem.name}: {error}", RuntimeWarning, stacklevel=1)
         choice = tuner.Choice(f"tuning failed: {str(error).splitlines()[0]}")
     entry.ladder, entry.reason, entry.torch_seconds = choice.ladder, choice.reason, choice.torch_seconds
-    entry.cramped, entry.tuned = choice.cramped, True
+    entry.torch_workspace_bytes = choice.torch_workspace_bytes or entry.torch_workspace_bytes
+    entry.allowed_bytes = max(SMALL, entry.budget_bytes)
+    if entry.stopgaps.torch_fits(entry.allowed_bytes) or entry.stopgap not in entry.stopgaps.plans:
+        entry.stopgap = None
+    entry.provisional, entry.tuned, entry.rest = choice.provisional, True, 0
+    _allowance.spend(time.monotonic() - started, charged=not (asked or entry.early))
 
 
 def forget() -> None:
     """Go back to the first pass."""
+    global _allowance
     with lock:
         entries.clear()
         _budgets.clear()
         _met.clear()
+        _allowance = Allowance()
 
 
 # Stage 3: borrow the workspace for each call, and step down when it no longer fits.
 
 
-def _run_tuned(entry: Entry, inputs: Inputs) -> tuple[Outputs, Any]:
-    """Return the outputs, and the call that gave them if later ones can skip straight to it."""
+def _run_settled(entry: Entry, site: Site, inputs: Inputs) -> _Call:
     problem = entry.problem
     guards_peak = settings.workspace == "peak" and not entry.flags.deterministic
+    room = max(SMALL, _room_under_peak(problem)) if guards_peak else sys.maxsize
     repeatable = True
     for plan in entry.ladder:
-        guarded = guards_peak and plan.workspace_bytes > SMALL
-        if guarded and plan.workspace_bytes > _room_under_peak(problem):
+        if plan.workspace_bytes > room:
             repeatable = False
             continue  # for this call only: the peak may yet rise by itself
         try:
-            launch = _launch_of(plan, problem)
-            if launch is None:
-                repeatable = False
-                break
-            outputs = launch(inputs)
-            if not isinstance(outputs, int):
-                shortcut = partial(_launch_under_peak, problem, plan, launch) if guarded else launch
-                return outputs, shortcut if repeatable else None
-            if outputs != native.NO_WORKSPACE:
-                cudnn.check(outputs, "a launch")
+            call = _launch(plan, problem, inputs)
         except CudnnError as error:
-            warnings.warn(
-                f"binpool dropped {plan} for {problem.name}: {error}.", RuntimeWarning, stacklevel=1
-            )
-            _step_down(entry, plan, str(error))
-        else:
+            _drop(entry, plan, error)
+        except _NoWorkspace:
             if entry.flags.deterministic:
                 raise torch.OutOfMemoryError(
                     f"CUDA out of memory. {problem.name} needs {alloc.format_size(plan.workspace_bytes)} of "
                     "workspace, and deterministic mode never changes plan. Lower it with "
                     "layers.configure(workspace=...)."
-                )
+                ) from None
+            entry.allowed_bytes = max(SMALL, plan.workspace_bytes // 2)
             _step_down(entry, plan, "its workspace no longer fitted")
-    allowed = entry.torch_allowed
-    if guards_peak and allowed is not None and allowed > SMALL:
-        repeatable = False
-        allowed = max(SMALL, min(allowed, _room_under_peak(problem)))
-    kernel = (
-        partial(fallback.run_unmeasured, problem, allowed=allowed)
-        if problem.obeys_cap
-        else problem.with_torch
-    )
-    return kernel(inputs), kernel if repeatable else None
+        else:
+            if call is None:
+                return _Call(_run_unplanned(entry, site, inputs, None).outputs)
+            needed = plan.workspace_bytes
+            break
+    else:
+        allowed = entry.allowed_bytes or SMALL
+        call = _run_unplanned(entry, site, inputs, min(allowed, room))
+        needed = entry.stopgap.workspace_bytes if entry.stopgap else entry.torch_workspace_bytes
+        if problem.obeys_cap and room < allowed and not entry.stopgaps.torch_fits(room):
+            repeatable = False
+    if not repeatable:
+        return _Call(call.outputs)
+    if guards_peak and needed > SMALL and (entry.ladder or problem.obeys_cap):
+        return _Call(call.outputs, partial(_call_under_peak, problem, needed, call.shortcut))
+    return call
 
 
 def _room_under_peak(problem: Problem) -> int:
     return budget.under_peak(problem.device.index) - problem.output_bytes
 
 
-def _launch_under_peak(problem: Problem, plan: Plan, launch: native.Launch, inputs: Inputs) -> Any:
-    return launch(inputs) if plan.workspace_bytes <= _room_under_peak(problem) else native.NO_WORKSPACE
+def _call_under_peak(problem: Problem, workspace_bytes: int, call: Any, inputs: Inputs) -> Any:
+    return call(inputs) if workspace_bytes <= _room_under_peak(problem) else native.NO_WORKSPACE
 
 
-def _launch_of(plan: Plan, problem: Problem) -> native.Launch | None:
-    """`plan` as built for this thread. None if it is not, and a graph capture forbids building it."""
+class _NoWorkspace(Exception):
+    """The allocator has no room for a plan's workspace."""
+
+
+def _launch(plan: Plan, problem: Problem, inputs: Inputs) -> _Call | None:
+    """Run `plan`. None if it is not built for this thread, and a graph capture forbids building it."""
     handle = cudnn.current_handle(problem.device.index)
     if handle is None or (handle not in plan.launches and torch.cuda.is_current_stream_capturing()):
         return None
-    return problem.around(plan.launches.get(handle) or plan.build(problem.graph(), handle))
+    launch = problem.around(plan.launches.get(handle) or plan.build(problem.graph(), handle))
+    outputs = launch(inputs)
+    if outputs == native.NO_WORKSPACE:
+        raise _NoWorkspace
+    if isinstance(outputs, int):
+        cudnn.check(outputs, "a launch")
+    return _Call(outputs, launch)
+
+
+def _drop(entry: Entry, plan: Plan, error: CudnnError) -> None:
+    warnings.warn(f"binpool dropped {plan} for {entry.problem.name}: {error}.", RuntimeWarning, stacklevel=1)
+    entry.stopgaps.bar(plan)
+    _step_down(entry, plan, str(error))
 
 
 def _step_down(entry: Entry, plan: Plan, cause: str) -> None:
     with lock:
         entry.ladder = [other for other in entry.ladder if other is not plan]
         entry.reason = f"stepped down from {plan}: {cause}"
-        entries.drop_shortcuts()
+        entries.drop_routes()

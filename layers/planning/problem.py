@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from ..cudnn import Graph
+from .. import cudnn
+from ..cudnn import Graph, Handle, Plan
 from ..native import Launch
 
 Inputs = tuple[Any, ...]  # tensors, absent tensors and numbers
@@ -38,6 +39,7 @@ class Problem(ABC):
     scratch_bytes: int  # inputs, outputs and the check's temporaries
     refusal: str | None = None  # why cuDNN is not asked
     preference: str | None = None  # why torch's kernel wins unless a timer says otherwise
+    on_request = False  # cuDNN so seldom wins that only `layers.tune()` tries it
     obeys_tf32 = False
     obeys_cap = False  # torch's kernel has no side effect, and looks for another way when refused memory
     frugal = False  # tuning gains too little to be worth a higher peak
@@ -53,6 +55,10 @@ class Problem(ABC):
     def graph(self) -> Graph:
         """Its outputs begin with those that `with_torch` returns."""
 
+    def propose(self, flags: Flags, handle: Handle, like_torch: bool = False) -> Iterator[Plan]:
+        tensor_cores = flags.tf32 or self.dtype != torch.float32
+        return cudnn.propose(self.graph(), handle, flags.deterministic, tensor_cores, like_torch)
+
     def around(self, launch: Launch) -> Launch:
         """The launch of `graph`, with whatever must be done before and after it."""
         return launch
@@ -63,11 +69,23 @@ class Problem(ABC):
 
     @abstractmethod
     def sample(self, inputs: Inputs, outputs: Outputs) -> list[torch.Tensor]:
-        """A few slices of the results."""
+        """A few slices of each of `results`, in order, and then any other figure to be checked."""
 
     @abstractmethod
     def exact(self, inputs: Inputs) -> list[torch.Tensor]:
         """What `sample` should give, computed in float64 on the host."""
+
+    def results(self, inputs: Inputs, outputs: Outputs) -> list[torch.Tensor]:
+        """The whole tensors in which a plan must agree with torch's kernel."""
+        return [outputs[0]]
+
+    def pieces(self) -> Iterator[Problem]:
+        """This problem on ever smaller shares of its batch, for which torch's kernel needs less workspace."""
+        return iter(())
+
+    def in_pieces(self, piece: Problem, inputs: Inputs) -> Outputs:
+        """What `with_torch` gives, from one of `pieces`. Takes three more of the piece's outputs at most."""
+        raise NotImplementedError
 
     def fresh(self, inputs: Inputs) -> Inputs:
         """`inputs`, with copies of those that a run changes."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import statistics
 from collections.abc import Callable
 
 import torch
+
+from binpool.alloc import simulation
 
 # Takes a kernel's name, a function that queues it, and the best time so far. Returns seconds.
 Timer = Callable[[str, Callable[[], object], float], float]
@@ -17,16 +18,16 @@ _SAMPLES = 5
 
 def timer() -> Timer | None:
     """None on the simulator, whose kernels take no time."""
-    return None if os.environ.get("BINPOOL_SIMULATE") else time_with_events
+    return None if simulation.simulated() else time_with_events
 
 
 def time_with_events(name: str, launch: Callable[[], object], best: float) -> float:
     """The median time on the device. It waits for the current stream alone: others may hold collectives."""
     launch()  # the first launch loads the kernel
-    first = _sample(launch)
-    if first > 2 * best:
-        return first
-    return statistics.median([first, *(_sample(launch) for _ in range(_SAMPLES - 1))])
+    samples = [_sample(launch), _sample(launch)]  # one alone may have met another process's kernel
+    if min(samples) > 2 * best:
+        return min(samples)
+    return statistics.median(samples + [_sample(launch) for _ in range(_SAMPLES - len(samples))])
 
 
 def _sample(launch: Callable[[], object]) -> float:

@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from binpool.alloc import simulation
+
 from .. import cudnn, native
 from ..cudnn import Handle, Plan
 from . import fallback
+from .digests import Digest
 from .problem import Flags, Inputs, Outputs, Problem
 
 # An error is the largest difference in a sample, over the sample's root mean square.
 _FLOORS = {torch.float64: 1e-10, torch.float32: 2e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 _TF32_FLOOR = 5e-3
 _TIMES_TORCH = 4
-_NORM_TOLERANCE = 0.05
-
-
-def values_are_real() -> bool:
-    return not os.environ.get("BINPOOL_SIMULATE") or os.environ.get("BINPOOL_COMPUTE") == "1"
 
 
 @contextmanager
@@ -39,25 +36,33 @@ def isolated(device: torch.device) -> Iterator[None]:
 
 
 class Trial:
-    """Scratch inputs of one problem, and how well torch's kernel does on them.
+    """Scratch inputs of one problem, and what torch's kernel makes of them.
 
-    Holds `problem.scratch_bytes` and one workspace at most.
+    Holds `problem.scratch_bytes` and one workspace at most. torch's kernel runs on `piece`, if one is given.
     """
 
-    def __init__(self, problem: Problem, flags: Flags, handle: Handle, torch_allowed: int | None) -> None:
-        self._problem, self._flags, self._handle, self._torch_allowed = problem, flags, handle, torch_allowed
+    def __init__(self, problem: Problem, flags: Flags, handle: Handle, piece: Problem | None = None) -> None:
+        self._problem, self._flags, self._handle = problem, flags, handle
         self._graph = problem.graph()
         self._inputs = problem.scratch(torch.Generator(problem.device).manual_seed(0))
-        self._exact = problem.exact(self._inputs) if values_are_real() else None
+        self._exact = None if simulation.dry() else problem.exact(self._inputs)
         inputs = problem.fresh(self._inputs)
-        outputs, self.torch_workspace_bytes = fallback.run(problem, inputs, torch_allowed)
+        self.torch_workspace_bytes: int | None = None
+        if piece is None:
+            outputs, self.torch_workspace_bytes = fallback.run(problem, inputs, None)
+        else:
+            with fallback.benchmark_off:
+                outputs = problem.in_pieces(piece, inputs)
         if self._exact is not None:
             self._torch_errors = [error for error, _ in self._errors(inputs, outputs)]
-            self._torch_norm = _norm(outputs[0])
+            self._digests = [
+                (Digest(result), max(self._floor(result), _TIMES_TORCH * self._torch_errors[index]))
+                for index, result in enumerate(problem.results(inputs, outputs))
+            ]
 
     def torch_launcher(self) -> Callable[[], object]:
         inputs = self._problem.fresh(self._inputs)
-        return lambda: fallback.run_unmeasured(self._problem, inputs, self._torch_allowed)
+        return lambda: fallback.run_unmeasured(self._problem, inputs, None)
 
     def launcher(self, plan: Plan) -> Callable[[], object]:
         inputs, outputs = self._problem.fresh(self._inputs), self._allocate()
@@ -77,9 +82,11 @@ class Trial:
             allowed = max(floor, _TIMES_TORCH * torch_error)
             if not error <= allowed:
                 return f"its error is {error:.2g} where {allowed:.2g} is allowed"
-        norm = _norm(outputs[0])  # reaches the elements that the samples miss
-        if not abs(norm - self._torch_norm) <= _NORM_TOLERANCE * self._torch_norm:
-            return f"its result has norm {norm:.4g} where torch's has {self._torch_norm:.4g}"
+        for (digest, allowed), result in zip(
+            self._digests, self._problem.results(inputs, outputs), strict=True
+        ):
+            if not (error := digest.error(result)) <= allowed:
+                return f"it differs from torch's kernel by {error:.2g} where {allowed:.2g} is allowed"
         plan.checked = True
         return None
 
@@ -108,8 +115,7 @@ class Trial:
         for sample, exact in zip(self._problem.sample(inputs, outputs), self._exact or (), strict=True):
             scale = exact.square().mean().sqrt().item() or 1.0
             error = (sample.cpu().double() - exact).abs().max().item() / scale
-            yield error, _TF32_FLOOR if self._flags.tf32 else _FLOORS.get(sample.dtype, 0.0)
+            yield error, self._floor(sample)
 
-
-def _norm(tensor: torch.Tensor) -> float:
-    return torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32)).item()
+    def _floor(self, result: torch.Tensor) -> float:
+        return _TF32_FLOOR if self._flags.tf32 else _FLOORS.get(result.dtype, 0.0)

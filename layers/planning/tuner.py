@@ -10,17 +10,20 @@ from dataclasses import dataclass, field
 import torch
 
 from binpool import alloc
+from binpool.alloc import simulation
 
 from .. import cudnn
 from ..cudnn import CudnnError, Handle, Plan
-from . import store, timing
+from . import fallback, store, timing
 from .budget import SMALL
 from .problem import Flags, Problem
+from .stopgaps import Stopgaps
 from .store import Ranking
-from .trial import Trial, isolated, values_are_real
+from .trial import Trial, isolated
 
 _BEST_RANKED = 10  # as many as torch's benchmark mode times
 _MOST_COMPILED = 2
+_WORTH_LEAVING_TORCH = 0.98  # of its time; less gain is noise, and torch's own call costs the host least
 _probed: dict[tuple[str, torch.device], bool] = {}
 
 
@@ -31,97 +34,122 @@ class Choice:
     reason: str
     ladder: list[Plan] = field(default_factory=list)
     torch_seconds: float | None = None
-    cramped: bool = False  # there was no room for scratch tensors; a later attempt may find some
+    torch_workspace_bytes: int | None = None  # None where torch's kernel was not run
+    provisional: bool = False  # a later attempt may find room, or be asked for
 
 
 @dataclass(frozen=True)
-class Limits:
+class Request:
+    problem: Problem
+    flags: Flags
+    torch_flags: Flags  # those that torch's kernel would run under now
     workspace_bytes: int
     tuning_bytes: int  # scratch tensors and a workspace together
-    torch_bytes: int | None  # the workspace that torch's kernel is allowed in use, and so in the trial
+    stopgaps: Stopgaps
+    asked: bool = False  # by `layers.tune()`
+
+    @property
+    def room(self) -> int:
+        """The workspace that fits beside the scratch tensors."""
+        return self.tuning_bytes - self.problem.scratch_bytes
 
 
-def choose(problem: Problem, flags: Flags, limits: Limits, same_flags: bool) -> Choice:
-    """Choose for `problem`. `same_flags` says that torch's kernel would run under `flags` now."""
+def choose(request: Request) -> Choice:
+    """Choose the problem's plans, and check its stopgaps."""
+    problem, flags = request.problem, request.flags
     timer = None if flags.deterministic else timing.timer()
     if problem.preference and timer is None:
         return Choice(problem.preference)
+    if problem.on_request and not request.asked:
+        return Choice(f"{problem.preference}: only layers.tune() tries it", provisional=True)
+    if flags.deterministic and problem.frugal:
+        return Choice("deterministic mode: torch's kernel")
     try:
         with isolated(problem.device):
             handle = cudnn.current_handle(problem.device.index)
             assert handle is not None, "nothing is tuned during a capture"
             if flags.deterministic:
-                return _first_deterministic(problem, flags, limits, handle)
-            with alloc.cap(limits.tuning_bytes):
-                return _fastest(problem, flags, limits, handle, timer, same_flags)
+                return _first_deterministic(request, handle)
+            with alloc.cap(request.tuning_bytes):
+                return _fastest(request, handle, timer)
     except torch.OutOfMemoryError:
-        return _cramped(problem, limits)
+        return _cramped(request, problem.scratch_bytes)
     except CudnnError as error:
         return Choice(f"cuDNN refuses it: {error}")
 
 
-def _cramped(problem: Problem, limits: Limits) -> Choice:
-    needed, room = alloc.format_size(problem.scratch_bytes), alloc.format_size(limits.tuning_bytes)
-    return Choice(f"no room to tune: scratch tensors need about {needed} of {room}", cramped=True)
+def _cramped(request: Request, nbytes: int) -> Choice:
+    needed, room = alloc.format_size(nbytes), alloc.format_size(request.tuning_bytes)
+    return Choice(f"no room to tune: that needs about {needed} of {room}", provisional=True)
 
 
-def _propose(problem: Problem, flags: Flags, handle: Handle) -> Iterable[Plan]:
-    tensor_cores = flags.tf32 or problem.dtype != torch.float32
-    return cudnn.propose(problem.graph(), handle, flags.deterministic, tensor_cores)
+def _trial(request: Request, handle: Handle) -> Trial | None:
+    """None if torch's kernel, which is the reference, would be refused its workspace even for one image."""
+    problem, flags = request.problem, request.flags
+    if fallback.usual_bytes(problem, request.torch_flags, handle) <= request.room:
+        return Trial(problem, flags, handle)
+    for piece in problem.pieces():
+        if fallback.usual_bytes(piece, request.torch_flags, handle) + 3 * piece.output_bytes <= request.room:
+            return Trial(problem, flags, handle, piece)
+    return None
 
 
-def _first_deterministic(problem: Problem, flags: Flags, limits: Limits, handle: Handle) -> Choice:
-    """The choice depends on neither time nor free memory, so it goes unchecked where a check has no room."""
-    reason = "deterministic mode: cuDNN's first such plan"
-    # Compiling takes seconds for each new shape, and this mode cannot put that off.
-    plans = [
-        plan
-        for plan in _propose(problem, flags, handle)
-        if plan.workspace_bytes <= limits.workspace_bytes and not plan.compiled
-    ]
-    for plan in plans:
+def _first_deterministic(request: Request, handle: Handle) -> Choice:
+    """The plan that torch would take, or the first after it that is within the budget.
+
+    The choice depends on neither time nor free memory, so it goes unchecked where a check has no room.
+    """
+    problem, reason = request.problem, "deterministic mode: cuDNN's first such plan"
+    for rank, plan in enumerate(problem.propose(request.flags, handle, like_torch=True)):
+        if plan.workspace_bytes > request.workspace_bytes or (rank and not plan.precise):
+            continue
+        if not plan.precise:  # any that we would run ranks lower
+            return Choice("deterministic mode: torch's kernel")
         try:
             plan.build(problem.graph(), handle)
-            if problem.scratch_bytes + plan.workspace_bytes > limits.tuning_bytes:
-                return Choice(reason, [plan], cramped=True)
-            torch_bytes = min(limits.workspace_bytes, max(plan.workspace_bytes, SMALL))
-            if _passes(problem, Trial(problem, flags, handle, torch_bytes), plan):
-                return Choice(reason, [plan])
+            trial = _trial(request, handle) if plan.workspace_bytes <= request.room else None
+            if trial is None or _passes(request, trial, plan):
+                return Choice(reason, [plan], provisional=trial is None)
         except CudnnError:
             continue
         except torch.OutOfMemoryError:
-            return Choice(reason, [plan], cramped=True)
-    return Choice("deterministic mode: cuDNN has no precompiled plan within the budget")
+            return Choice(reason, [plan], provisional=True)
+    return Choice("deterministic mode: cuDNN has no plan within the budget")
 
 
-def _fastest(
-    problem: Problem,
-    flags: Flags,
-    limits: Limits,
-    handle: Handle,
-    timer: timing.Timer | None,
-    same_flags: bool,
-) -> Choice:
-    if problem.scratch_bytes > limits.tuning_bytes:
-        return _cramped(problem, limits)
-    limit = min(limits.workspace_bytes, limits.tuning_bytes - problem.scratch_bytes)
+def _fastest(request: Request, handle: Handle, timer: timing.Timer | None) -> Choice:
+    problem, flags = request.problem, request.flags
+    if request.room < 0:
+        return _cramped(request, problem.scratch_bytes)
+    usual = fallback.usual_bytes(problem, flags, handle)
+    torch_may_run = usual <= max(SMALL, request.workspace_bytes)
+    if torch_may_run and usual > request.room:  # only smaller plans could be tried, and they might be slower
+        return _cramped(request, problem.scratch_bytes + usual)
+    limit = min(request.workspace_bytes, request.room)
     key = store.key(problem, flags, timed=timer is not None)
     saved = store.load(key)
-    ranking = saved if saved and saved.serves(limit) else _shortlist(_propose(problem, flags, handle), limit)
-    if not ranking.plans:
+    if saved:
+        saved.plans = list(cudnn.unblocked(saved.plans, problem.graph(), handle.device))
+    ranking = saved if saved and saved.serves(limit) else _shortlist(problem.propose(flags, handle), limit)
+    if not ranking.plans and not request.stopgaps.plans:
         return Choice("cuDNN has no plan" + " within the budget" * (ranking.excluded_bytes is not None))
-    if not _probe_passes(problem, flags, handle):
+    if not _probe_passes(request, handle):
         return Choice("cuDNN failed the probe of its running variance")
+    trial = _trial(request, handle)
+    if trial is None:
+        return _cramped(request, problem.scratch_bytes + usual)
 
-    trial = Trial(problem, flags, handle, limits.torch_bytes)
+    for plan in request.stopgaps.plans:
+        if not plan.checked and plan.workspace_bytes <= request.room:
+            _passes(request, trial, plan, has_run=True)
+    before = [plan.serialized for plan in ranking.plans], ranking.torch_seconds
     if timer and ranking is not saved:
-        _time(trial, ranking, timer, same_flags)
-    # torch's time stands only for the kernel that it was measured on, which its workspace identifies.
-    competes = ranking.torch_workspace_bytes == trial.torch_workspace_bytes <= limits.workspace_bytes
-    torch_seconds = ranking.torch_seconds if competes else None
-    before = [plan.serialized for plan in ranking.plans]
-    ladder = _ladder(problem, trial, ranking, limit, torch_seconds or math.inf)
-    if ranking is not saved or before != [plan.serialized for plan in ranking.plans]:
+        _time(trial, ranking, timer)
+    torch_seconds = None
+    if timer and torch_may_run and request.torch_flags == flags:
+        torch_seconds = _time_torch(trial, ranking, timer)
+    ladder = _ladder(request, trial, ranking, limit, _WORTH_LEAVING_TORCH * (torch_seconds or math.inf))
+    if ranking is not saved or before != ([plan.serialized for plan in ranking.plans], ranking.torch_seconds):
         store.save(key, ranking)
 
     if not ranking.plans:
@@ -130,7 +158,8 @@ def _fastest(
         reason = f"fastest of {len(ranking.plans) + (torch_seconds is not None)} timed"
     else:
         reason = "cuDNN's ranking, with no timer"
-    return Choice(reason + ", saved earlier" * (ranking is saved), ladder, torch_seconds)
+    reason += ", saved earlier" * (ranking is saved)
+    return Choice(reason, ladder, torch_seconds, trial.torch_workspace_bytes)
 
 
 def _shortlist(plans: Iterable[Plan], limit: int) -> Ranking:
@@ -153,7 +182,7 @@ def _shortlist(plans: Iterable[Plan], limit: int) -> Ranking:
     return ranking
 
 
-def _time(trial: Trial, ranking: Ranking, timer: timing.Timer, with_torch: bool) -> None:
+def _time(trial: Trial, ranking: Ranking, timer: timing.Timer) -> None:
     best = math.inf
     for plan in ranking.plans:
         try:
@@ -163,40 +192,50 @@ def _time(trial: Trial, ranking: Ranking, timer: timing.Timer, with_torch: bool)
             continue
     timed = [plan for plan in ranking.plans if plan.seconds is not None]
     ranking.plans = sorted(timed, key=lambda plan: plan.seconds or 0.0)
-    if with_torch:
+
+
+def _time_torch(trial: Trial, ranking: Ranking, timer: timing.Timer) -> float:
+    """A saved time stands only for the kernel that it was measured on, which its workspace identifies."""
+    if ranking.torch_seconds is None or ranking.torch_workspace_bytes != trial.torch_workspace_bytes:
+        best = min((plan.seconds or math.inf for plan in ranking.plans), default=math.inf)
         ranking.torch_seconds = timer("torch", trial.torch_launcher(), best)
         ranking.torch_workspace_bytes = trial.torch_workspace_bytes
+    return ranking.torch_seconds
 
 
-def _ladder(problem: Problem, trial: Trial, ranking: Ranking, limit: int, torch_seconds: float) -> list[Plan]:
-    """The checked plans that beat torch's, each with half the workspace of the one before at most."""
+def _ladder(request: Request, trial: Trial, ranking: Ranking, limit: int, seconds: float) -> list[Plan]:
+    """The checked plans within `seconds`, each with half the workspace of the one before at most."""
     ladder: list[Plan] = []
     for plan in list(ranking.plans):
-        if (plan.seconds or 0.0) > torch_seconds or (ladder and ladder[-1].workspace_bytes <= SMALL):
+        if (plan.seconds or 0.0) > seconds or (ladder and ladder[-1].workspace_bytes <= SMALL):
             break
         if plan.workspace_bytes <= (ladder[-1].workspace_bytes // 2 if ladder else limit):
-            if _passes(problem, trial, plan):
+            if str(plan) not in request.stopgaps.barred and _passes(request, trial, plan):
                 ladder.append(plan)
             else:
                 ranking.plans.remove(plan)
     return ladder
 
 
-def _passes(problem: Problem, trial: Trial, plan: Plan) -> bool:
+def _passes(request: Request, trial: Trial, plan: Plan, has_run: bool = False) -> bool:
     try:
         fault = trial.fault(plan)
     except CudnnError:
         return False
     if fault:
-        warnings.warn(f"binpool dropped {plan} for {problem.name}: {fault}.", RuntimeWarning, stacklevel=1)
+        request.stopgaps.bar(plan)
+        message = f"binpool dropped {plan} for {request.problem.name}: {fault}."
+        if has_run:
+            message += " It ran before it could be checked, so the results so far may be wrong."
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
     return not fault
 
 
-def _probe_passes(problem: Problem, flags: Flags, handle: Handle) -> bool:
-    probe = problem.probe()
-    if probe is None or not values_are_real():
+def _probe_passes(request: Request, handle: Handle) -> bool:
+    probe, flags = request.problem.probe(), request.flags
+    if probe is None or simulation.dry():
         return True
     if (probe.name, probe.device) not in _probed:
-        limits = Limits(SMALL, probe.scratch_bytes + SMALL, None)
-        _probed[probe.name, probe.device] = bool(_fastest(probe, flags, limits, handle, None, False).ladder)
+        small = Request(probe, flags, flags, SMALL, probe.scratch_bytes + SMALL, Stopgaps(probe, flags))
+        _probed[probe.name, probe.device] = bool(_fastest(small, handle, None).ladder)
     return _probed[probe.name, probe.device]

@@ -2,6 +2,7 @@
 // steps alone cost as much host time as all of torch's training step. layers/native.py documents each call.
 #include <ATen/Context.h>
 #include <ATen/cuda/EmptyTensor.h>
+#include <c10/core/GradMode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
@@ -76,6 +77,14 @@ bool is_plain(const c10::TensorImpl* tensor) {
   return tensor && tensor->is_cuda() && usual.isSupersetOf(tensor->key_set()) && tensor->has_storage();
 }
 
+bool is_aligned(const c10::TensorImpl* tensor) {
+  return reinterpret_cast<uintptr_t>(tensor->data()) % kAlignment == 0;
+}
+
+bool is_deterministic(const at::Context& context) {
+  return context.deterministicCuDNN() || context.deterministicAlgorithms();
+}
+
 template <auto function>
 PyObject* guarded(PyObject* self, PyObject* const* arguments, ssize_t count) {
   try {
@@ -90,26 +99,39 @@ PyObject* guarded(PyObject* self, PyObject* const* arguments, ssize_t count) {
   return nullptr;
 }
 
-PyObject* signature(PyObject*, PyObject* const* tensors, ssize_t count) {
+using Words = c10::SmallVector<int64_t, 64>;
+
+// Appends the tensors' types and layouts. False if cuDNN's plans are not to see them.
+bool describe(PyObject* const* tensors, ssize_t count, Words& words) {
   using Key = c10::DispatchKey;
   const c10::DispatchKeySet included = c10::impl::tls_local_dispatch_key_set().included_;
   if (included.has(Key::FuncTorchDynamicLayerFrontMode) || included.has(Key::Tracer) ||
       included.has(Key::VmapMode) || included.has(Key::Functionalize) ||
       !at::globalContext().userEnabledCuDNN()) {
-    return shared(kNone);
+    return false;
   }
-  c10::SmallVector<int64_t, 64> words;
   for (ssize_t index = 0; index < count; ++index) {
     if (tensors[index] == kNone) {
       words.push_back(-1);
       continue;
     }
     const c10::TensorImpl* tensor = unwrap(tensors[index]);
-    if (!is_plain(tensor)) return shared(kNone);
-    words.append({tensor->dim(), int64_t(tensor->dtype().toScalarType()), tensor->device().index()});
+    if (!is_plain(tensor)) return false;
+    const bool misaligned = tensor->storage_initialized() && !is_aligned(tensor);
+    words.append({tensor->dim(), int64_t(tensor->dtype().toScalarType()), tensor->device().index(),
+                  tensor->requires_grad(), misaligned});
     words.append(tensor->sizes().begin(), tensor->sizes().end());
     words.append(tensor->strides().begin(), tensor->strides().end());
   }
+  return true;
+}
+
+PyObject* signature(PyObject*, PyObject* const* tensors, ssize_t count) {
+  const at::Context& context = at::globalContext();
+  const bool casts = !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCUDA);
+  Words words = {c10::GradMode::is_enabled(), is_deterministic(context), context.benchmarkCuDNN(),
+                 casts ? int64_t(at::autocast::get_autocast_dtype(at::kCUDA)) : -1};
+  if (!describe(tensors, count, words)) return shared(kNone);
   return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(words.data()), words.size_in_bytes());
 }
 
@@ -119,27 +141,40 @@ PyObject* state(PyObject*, PyObject* const* arguments, ssize_t) {
   const at::Context& context = at::globalContext();
   int64_t bits = thread * kThread | kAligned;
   if (c10::impl::TorchDispatchModeTLS::stack_len() || !context.userEnabledCuDNN()) bits |= kForTorch;
-  if (context.deterministicCuDNN() || context.deterministicAlgorithms()) bits |= kDeterministic;
+  if (is_deterministic(context)) bits |= kDeterministic;
   if (tensor_at(arguments[0], 0)->device().index() != c10::cuda::current_device()) bits |= kOtherDevice;
   for (ssize_t index = 0, count = PyTuple_Size(arguments[0]); index < count; ++index) {
     const c10::TensorImpl* tensor = unwrap(PyTuple_GetItem(arguments[0], index));
     if (!tensor) continue;
     if (!is_plain(tensor) || !tensor->storage_initialized()) {  // FSDP frees the storage of a live tensor
       bits |= kForTorch;
-    } else if (reinterpret_cast<uintptr_t>(tensor->data()) % kAlignment) {
+    } else if (!is_aligned(tensor)) {
       bits &= ~kAligned;
     }
   }
   return PyLong_FromLongLong(bits);
 }
 
-PyObject* autocast(PyObject*, PyObject* const* arguments, ssize_t) {
-  c10::TensorImpl* given = unwrap(arguments[0]);
-  if (!is_plain(given)) return shared(arguments[0]);
+PyObject* cast(PyObject* object) {
+  c10::TensorImpl* given = unwrap(object);
+  if (!is_plain(given)) return shared(object);
   const at::Tensor tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(given));
   const c10::impl::ExcludeDispatchKeyGuard below(c10::DispatchKey::AutocastCUDA);
   return THPVariable_Wrap(
       at::autocast::cached_cast(at::autocast::get_autocast_dtype(at::kCUDA), tensor, at::kCUDA));
+}
+
+PyObject* autocast(PyObject*, PyObject* const* tensors, ssize_t count) {
+  std::unique_ptr<PyObject, decltype(&Py_DecRef)> result(PyTuple_New(count), Py_DecRef);  // a cast can throw
+  for (ssize_t index = 0; index < count; ++index) PyTuple_SetItem(result.get(), index, cast(tensors[index]));
+  return result.release();
+}
+
+PyObject* looks_channels_last(PyObject*, PyObject* const* arguments, ssize_t) {
+  const c10::TensorImpl* tensor = unwrap(arguments[0]);
+  TORCH_CHECK(tensor, "not a plain tensor");
+  return PyBool_FromLong(tensor->is_strides_like_channels_last() ||
+                         tensor->is_strides_like_channels_last_3d());
 }
 
 PyObject* usage(PyObject*, PyObject* const* arguments, ssize_t) {
@@ -248,6 +283,7 @@ void destroy_launcher(PyObject* capsule) {
 PyMethodDef functions[] = {{"signature", guarded<signature>},
                            {"state", guarded<state>},
                            {"autocast", guarded<autocast>},
+                           {"looks_channels_last", guarded<looks_channels_last>},
                            {"usage", guarded<usage>}};
 PyMethodDef launch_method = {"launch", guarded<launch>};
 

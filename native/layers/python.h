@@ -22,6 +22,7 @@ PyObject* PyObject_Type(PyObject*);
 PyObject* PyObject_GetAttr(PyObject*, PyObject* name);
 PyObject* PyUnicode_InternFromString(const char*);
 PyObject* PyBytes_FromStringAndSize(const char*, ssize_t);
+PyObject* PyBool_FromLong(long);
 PyObject* PyLong_FromLongLong(long long);
 long PyLong_AsLong(PyObject*);
 void* PyLong_AsVoidPtr(PyObject*);

@@ -9,7 +9,6 @@ from __future__ import annotations
 import json
 import math
 import multiprocessing
-import os
 import statistics
 import sys
 import time
@@ -22,6 +21,7 @@ from typing import Any
 import torch
 
 from binpool import alloc, layers
+from binpool.alloc import simulation
 
 from .. import models
 from ..console import progress
@@ -94,7 +94,7 @@ class Job:
 
     def time(self) -> tuple[float, float | None]:
         """The host's time to queue a step, and the time of a step on the device."""
-        simulated = "BINPOOL_SIMULATE" in os.environ
+        simulated = simulation.simulated()
         clock = time.process_time if simulated else time.perf_counter  # a GPU's driver has busy threads
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         self.step()  # warms the caches that the other contenders used

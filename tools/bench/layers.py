@@ -66,7 +66,7 @@ def judge(race: dict[str, Any]) -> list[dict[str, Any]]:
         ratio(
             'peak with workspace="peak", to the lower of torch\'s', "binpool peak", "peak_bytes", both, 1.0
         ),
-        ratio("host time, to torch's", "binpool", "host_seconds", both[:1], 1.5),
+        ratio("host time, to torch's", "binpool", "host_seconds", both[:1], 1.15),
         ratio("step time, to torch's in benchmark mode", "binpool", "step_seconds", both[1:], 1.02),
     ]
     if "binpool fused" in contenders:

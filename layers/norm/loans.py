@@ -1,0 +1,30 @@
+"""Running statistics that the backward of an eval pass will read.
+
+A training pass changes them where autograd cannot see it. So an eval pass is lent views of them, which a
+training pass first turns into copies. A frozen layer, which never trains, copies nothing.
+"""
+
+from __future__ import annotations
+
+from weakref import WeakKeyDictionary
+
+from torch import Tensor, nn
+
+from .. import eager
+
+lent: WeakKeyDictionary[nn.Module, tuple[Tensor, Tensor]] = WeakKeyDictionary()
+
+
+def lend(layer: nn.Module, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+    if eager.saves_through_hooks():  # a hook may keep a view of its own
+        return mean.clone(), variance.clone()
+    views = lent.get(layer)
+    if views is None or views[0].data_ptr() != mean.data_ptr() or views[1].data_ptr() != variance.data_ptr():
+        recall(layer)
+        views = lent[layer] = mean.detach(), variance.detach()
+    return views
+
+
+def recall(layer: nn.Module) -> None:
+    for view in lent.pop(layer, ()):
+        view.data = view.clone()

@@ -1,0 +1,60 @@
+"""What a layer remembers of one kind of call, so that the next such call need not ask the planner."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from .problem import Problem
+from .sites import Site
+
+if TYPE_CHECKING:
+    from .entries import Entry
+
+_MOST_ROUTES = 4096  # for one layer
+_MOST_SHORTCUTS = 256  # for one route; each new thread makes its own
+
+
+class Route:
+    """A layer's calls with one signature. `needed` holds the problems of such a call and of its backward."""
+
+    def __init__(self, site: Site, key: Any, needed: Sequence[Problem]) -> None:
+        self.site = site
+        self.shortcuts: dict[tuple[Any, ...], Callable[..., Any]] = {}  # by problem and state
+        self.entries: dict[Problem, Entry] = {}  # those behind the shortcuts
+        self._on_torch = dict.fromkeys(needed, False)
+        self.direct = not needed  # the layer may call torch as its namesake does, autograd node and all
+        self._calls_left = -1  # until its resting entries wake; below 0 if it has none
+        if len(site.shortcuts) >= _MOST_ROUTES:
+            drop(site)
+        site.shortcuts[key] = self
+
+    def learn(self, problem: Problem, entry: Entry, key: tuple[Any, ...], call: Any, direct: bool) -> None:
+        """`call` computes `problem` from now on, unless it is None. If `direct`, so would torch unaided."""
+        if call is not None:
+            if len(self.shortcuts) >= _MOST_SHORTCUTS:
+                self.shortcuts = {}
+            self.shortcuts[key] = call
+        self.entries[problem], self._on_torch[problem] = entry, direct
+        self.direct = all(self._on_torch.values())
+        if entry.rest and self._calls_left < 0:
+            self._calls_left = entry.rest
+
+
+def find(site: Site, key: Any) -> Any:
+    """Count a call, and return its route. None if the caller must make one."""
+    route = site.shortcuts.get(key)
+    if route is not None:
+        route._calls_left -= 1
+        if not route._calls_left:
+            for entry in list(route.entries.values()):
+                entry.wake()
+            return None
+    return route
+
+
+def drop(site: Site) -> None:
+    """Send the layer's next calls to the planner, and the backward of those that it has made."""
+    dropped, site.shortcuts = site.shortcuts, {}
+    for route in list(dropped.values()):
+        route.shortcuts = {}
