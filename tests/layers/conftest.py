@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from binpool import layers
+from binpool.layers import native
 from binpool.layers.planning import passes, store, timing
+from support.layer_checks import CountedLaunch
 
 
 @pytest.fixture(autouse=True)
@@ -13,6 +15,7 @@ def new_job(request, monkeypatch):
     folder = request.config.cache.mkdir("binpool-plans")
     monkeypatch.setattr(store, "_folder", lambda: folder)
     monkeypatch.setattr(passes, "waiting", None)
+    monkeypatch.setattr(native, "launcher", CountedLaunch)
     passes._returns.clear()
     layers.configure(workspace="free", tuning_seconds=math.inf)
     torch.manual_seed(0)

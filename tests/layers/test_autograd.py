@@ -1,5 +1,6 @@
 """What autograd and its friends ask of a layer, once it runs on cuDNN's plans."""
 
+import contextlib
 import copy
 from functools import partial
 
@@ -11,8 +12,8 @@ from torch.utils import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from binpool import layers
-from binpool.layers.planning import planner
-from support.layer_checks import assert_same_results, channels_last, distance, on_cudnn, results
+from binpool.layers.planning import planner, tuner
+from support.layer_checks import assert_same_results, channels_last, chose_cudnn, distance, on_cudnn, results
 
 pytestmark = [
     pytest.mark.device(compute=True),
@@ -41,7 +42,8 @@ def models(input):
     """The same model on torch's layers and on ours, fused and tuned."""
     theirs = Block().to("cuda", memory_format=torch.channels_last)
     ours = layers.convert(copy.deepcopy(theirs), fuse=True)
-    assert_same_results(results(ours, [input]), results(theirs, [input]), 1e-3)
+    for _ in range(2):
+        assert_same_results(results(ours, [input]), results(theirs, [input]), 1e-3)
     assert on_cudnn() and any("add relu" in record.problem for record in layers.plans())
     return theirs, ours
 
@@ -120,6 +122,23 @@ def test_the_plan_may_change_between_a_forward_and_its_recomputation(models, inp
         assert distance(actual, expected) < 1e-3
 
 
+@pytest.mark.parametrize("layout", [channels_last, torch.Tensor.contiguous], ids=lambda each: each.__name__)
+def test_a_recomputation_may_follow_the_step_to_torchs_own_nodes(input, layout, clock, monkeypatch):
+    clock.seconds = lambda name: 1e-3
+    monkeypatch.setattr(tuner, "_MOST_COMPILED", 0)
+    theirs, input = Block().cuda(), layout(input).requires_grad_()
+    ours = layers.convert(copy.deepcopy(theirs), fuse=True)
+    output = checkpoint.checkpoint(ours, input, use_reentrant=False)
+    for _ in range(3):
+        last = results(ours, [input])["output"]
+    assert last.grad_fn.name() == theirs(input).grad_fn.name()
+    assert ours.conv(input).grad_fn.name() == "ConvolutionBackward0"
+    for actual, expected in zip(
+        gradients(ours, output, input), gradients(theirs, theirs(input), input), strict=True
+    ):
+        assert distance(actual, expected) < 1e-3
+
+
 def test_saved_tensors_that_come_back_in_another_layout(models, input):
     def run(model):
         with torch.autograd.graph.saved_tensors_hooks(lambda t: t.cpu().contiguous(), lambda t: t.cuda()):
@@ -136,7 +155,8 @@ def test_saved_tensors_that_come_back_in_another_layout(models, input):
 @pytest.mark.parametrize("changed", ["input", "weight"])
 def test_an_in_place_change_to_a_saved_tensor_raises(kind, changed, input):
     module = kind(device="cuda")
-    results(module, [input])
+    for _ in range(2):
+        results(module, [input])
     assert on_cudnn()
     hidden = input.requires_grad_() * 1
     output = module(hidden)
@@ -150,12 +170,32 @@ def test_an_in_place_change_to_the_output_is_fine(models, input):
     assert_agree(models, lambda model: gradients(model, model(input.requires_grad_()).mul_(2).relu_(), input))
 
 
-def test_a_training_pass_does_not_change_the_gradient_of_an_earlier_eval_pass(input):
-    module = layers.BatchNorm2d(8, momentum=0.9, device="cuda").eval()
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("kind", [layers.BatchNorm2d, layers.SyncBatchNorm])
+@pytest.mark.parametrize("momentum", [0.9, None])
+def test_a_training_pass_does_not_change_the_gradient_of_an_earlier_eval_pass(input, kind, momentum, hooked):
+    module = kind(8, momentum=momentum, device="cuda").eval()
     expected = gradients(module, module(input.requires_grad_()), input)
-    output = module(input)
+    hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
+    with hooks if hooked else contextlib.nullcontext():
+        outputs = module(input), module(input)
     module.train()(input * 5)
-    assert all(map(torch.equal, gradients(module, output, input), expected))
+    for output in outputs:
+        assert all(map(torch.equal, gradients(module, output, input), expected))
+
+
+def test_an_eval_pass_sees_the_statistics_as_they_are_now(input):
+    theirs, ours = models = nn.BatchNorm2d(8).cuda().eval(), layers.BatchNorm2d(8).cuda().eval()
+    for change in (
+        lambda module: module.running_mean.data.add_(1),
+        lambda module: setattr(module, "running_var", module.running_var * 3),
+        lambda module: module.double().float(),
+        lambda module: module.train()(input) is not None and module.eval(),
+    ):
+        for module in models:
+            module(input)
+            change(module)
+        assert distance(ours(input), theirs(input)) < 1e-5
 
 
 def test_function_transforms_and_forward_mode(models, input):
@@ -187,7 +227,7 @@ def test_tuning_leaves_statistics_gradients_and_random_state_alone(input):
     random_state = torch.get_rng_state(), torch.cuda.get_rng_state()
     with FlopCounterMode(display=False) as counter, torch.autocast("cuda"), torch.device("meta"):
         layers.tune()
-    assert on_cudnn() and counter.get_total_flops() == 0
+    assert chose_cudnn() and counter.get_total_flops() == 0
     assert all(map(torch.equal, random_state, (torch.get_rng_state(), torch.cuda.get_rng_state())))
     after = {name: value.grad for name, value in model.named_parameters()} | dict(model.named_buffers())
     assert all(torch.equal(value, before[name]) for name, value in after.items())

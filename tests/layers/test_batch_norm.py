@@ -95,11 +95,15 @@ def test_what_cudnn_is_not_given_runs_on_torch(kind, make, reason):
     assert all(record.plan == "torch" and reason in record.reason for record in layers.plans())
 
 
-def test_with_a_timer_contiguous_input_is_a_candidate_too(clock):
-    clock.seconds = lambda name: 2e-3 if name == "torch" else 1e-3
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tuner, "_MOST_COMPILED", 1)
-        assert_like_torch(trained(nn.BatchNorm2d(8)), images().contiguous())
+def test_contiguous_input_is_tuned_only_on_request(clock, monkeypatch):
+    monkeypatch.setattr(tuner, "_MOST_COMPILED", 1)
+    module, input = trained(nn.BatchNorm2d(8)), images().contiguous()
+    reference = copy.deepcopy(module)
+    output = assert_like_torch(module, input, reference=reference, passes=3)["output"]
+    assert not clock.timed and all("layers.tune()" in record.reason for record in layers.plans())
+    assert output.grad_fn.name() == nn.BatchNorm2d(8).cuda()(input.cuda()).grad_fn.name()
+    layers.tune()
+    assert_like_torch(module, input, reference=reference, passes=1)
     assert on_cudnn()
 
 

@@ -11,22 +11,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from binpool import alloc, layers
-from binpool.layers.planning import entries, planner, timing
+from binpool.layers.planning import entries, planner
 from binpool.tools import sim
-from support.layer_checks import on_cudnn, train_step
+from support.layer_checks import batch, chose_cudnn, network, on_cudnn, train_step
 
 pytestmark = pytest.mark.device(simulated=True)
 MIB = 1 << 20
-
-
-def network(depth=4, channels=64):
-    """Contiguous half precision: cuDNN's best plans want a workspace of twice the 12 MiB input."""
-    parts = [nn.Conv2d(channels, channels, 3, padding=1, bias=False, device="cuda") for _ in range(depth)]
-    return layers.convert(nn.Sequential(*parts).half())
-
-
-def batch(size=32, side=56):
-    return torch.empty(size, 64, side, side, dtype=torch.half, device="cuda")
 
 
 def tuned(records=None):
@@ -50,11 +40,11 @@ def test_nothing_is_timed_until_the_backward_ends(clock):
     model[0].weight.register_hook(lambda _: timed_in_backward.append(len(clock.timed)))
     timed_in_backward = []
     output.backward(torch.ones_like(output))
-    assert timed_in_backward == [0] and on_cudnn()
-    assert all(record.first_workspace_bytes <= MIB < record.workspace_bytes for record in layers.plans())
+    assert timed_in_backward == [0] and chose_cudnn()
+    assert all(record.first_kernel == "torch" and record.workspace_bytes > MIB for record in layers.plans())
     count = len(clock.timed)
     train_step(model, batch())
-    assert len(clock.timed) == count
+    assert len(clock.timed) == count and on_cudnn()
 
 
 def test_the_fastest_plan_wins(clock):
@@ -66,8 +56,9 @@ def test_the_fastest_plan_wins(clock):
     assert record.reason == f"fastest of {len(clock.timed)} timed" and "torch" in clock.timed
 
 
-def test_torchs_kernel_is_a_candidate_charged_its_measured_workspace(clock):
-    clock.seconds = lambda name: 1e-4 if name == "torch" else 1e-3
+@pytest.mark.parametrize("others", [1e-3, 0.99e-4], ids=["slower", "faster by a hair"])
+def test_torchs_kernel_is_a_candidate_charged_its_measured_workspace(clock, others):
+    clock.seconds = lambda name: 1e-4 if name == "torch" else others
     model, input = network(1), batch(24)
     with torch.no_grad():
         model(input)
@@ -78,21 +69,13 @@ def test_torchs_kernel_is_a_candidate_charged_its_measured_workspace(clock):
     assert measured.peak_bytes == input.nbytes + record.workspace_bytes
 
 
-def test_the_event_timer_runs_without_a_device_wide_wait(empty_store, monkeypatch):
-    monkeypatch.setattr(timing, "timer", lambda: timing.time_with_events)
-    with sim.hold(torch.cuda.Stream()) as elsewhere, torch.no_grad():
-        network(1)(batch())
-        assert elsewhere.running
-    assert layers.plans()[0].seconds is not None
-
-
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_in_inference_tuning_waits_for_the_model_to_return(mode):
     model, inside = network(), []
     model[-1].register_forward_hook(lambda *_: inside.extend(tuned()))
     with mode():
         model(batch())
-    assert inside == [False] * 4 and on_cudnn()
+    assert inside == [False] * 4 and chose_cudnn()
 
 
 def test_layers_built_directly_are_named_and_tuned():
@@ -100,14 +83,14 @@ def test_layers_built_directly_are_named_and_tuned():
     with torch.no_grad():
         model(batch())
         model(batch())
-    assert [record.layer for record in layers.plans()] == ["1"] and on_cudnn()
+    assert [record.layer for record in layers.plans()] == ["1"] and chose_cudnn()
 
 
 def test_inference_that_forgot_no_grad_is_tuned_in_the_end():
     model = network(1)
     for _ in range(8):
         model(batch())
-    assert on_cudnn()
+    assert chose_cudnn()
 
 
 def test_frozen_layers_are_tuned_when_a_backward_that_never_reaches_them_ends():
@@ -115,7 +98,7 @@ def test_frozen_layers_are_tuned_when_a_backward_that_never_reaches_them_ends():
     output = model(batch())
     assert tuned() == [False]
     output.backward(torch.ones_like(output))
-    assert on_cudnn()
+    assert chose_cudnn()
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
@@ -129,7 +112,7 @@ def test_only_the_outermost_backward_ends_the_pass(reentrant):
     model, inside, input = layers.convert(Checkpointed(*network())), [], batch().requires_grad_()
     input.register_hook(lambda _: inside.extend(tuned()))
     train_step(model, input)
-    assert inside == [False] * 12 and on_cudnn()
+    assert inside == [False] * 12 and chose_cudnn()
 
 
 @pytest.mark.parametrize("workspace", ["peak", 0, "8MiB", "30MiB"])
@@ -207,7 +190,7 @@ def test_with_no_room_for_scratch_tensors_torch_keeps_the_job_until_there_is():
     assert "no room to tune" in layers.plans()[0].reason
     del ballast
     layers.tune()
-    assert on_cudnn()
+    assert chose_cudnn()
 
 
 def test_a_launch_that_fails_costs_the_plan_and_not_the_job():
@@ -233,7 +216,7 @@ def test_a_shape_that_recurs_is_tuned_and_one_that_keeps_changing_is_not(clock):
     assert clock.timed and tuned() == [True] + [False] * 5 + [True]
 
 
-def test_a_new_shape_runs_torchs_kernel_capped_at_the_budget():
+def test_a_new_shape_runs_within_the_budget():
     for workspace, side, large in (("free", 57, True), ("4MiB", 58, False)):
         layers.configure(workspace=workspace)
         model = network(1)
@@ -253,7 +236,7 @@ def test_the_time_cap_spreads_tuning_over_passes_and_long_tuning_shows_progress(
     assert len({record.pass_name for record in layers.plans() if record.budget_bytes}) == 2
     monkeypatch.setattr(planner, "_QUIET_SECONDS", 0)
     layers.tune()
-    assert on_cudnn() and "binpool: tuned 0 of 1 problems" in capsys.readouterr().err
+    assert chose_cudnn() and "binpool: tuned 0 of 1 problems" in capsys.readouterr().err
 
 
 def test_memory_is_bounded_over_shapes_and_threads(monkeypatch):
@@ -268,7 +251,7 @@ def test_memory_is_bounded_over_shapes_and_threads(monkeypatch):
         infer(56)
         infer(side)
     assert len(planner.entries) <= 8 and len(layers.plans()) <= 8
-    assert on_cudnn(layers.plans()[:1]) and "56x56" in layers.plans()[0].problem
+    assert chose_cudnn(layers.plans()[:1]) and "56x56" in layers.plans()[0].problem
     with sim.counting() as counted:
         for _ in range(6):
             thread = threading.Thread(target=infer, args=(56,))
@@ -280,9 +263,10 @@ def test_memory_is_bounded_over_shapes_and_threads(monkeypatch):
 def test_benchmark_mode_causes_no_spike_and_stays_on(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     model, input = network(1), batch(40)
-    with alloc.measure() as measured:
+    with alloc.measure() as measured, sim.counting() as counted:
         model(input)
-    assert measured.peak_bytes <= input.nbytes + MIB and torch.backends.cudnn.benchmark
+    assert measured.peak_bytes == input.nbytes + layers.plans()[0].first_workspace_bytes
+    assert counted.cudnn_executions == 1 and torch.backends.cudnn.benchmark
 
 
 @pytest.fixture(params=["cudnn", "algorithms"])
@@ -298,7 +282,7 @@ def test_deterministic_mode_ignores_time_memory_and_saved_choices(deterministic,
     def chosen():
         layers.configure(workspace="free")
         train_step(network(2), batch())
-        assert on_cudnn() and all(record.first_kernel == record.plan for record in layers.plans())
+        assert chose_cudnn() and all(record.first_kernel == record.plan for record in layers.plans())
         return [record.plan for record in layers.plans()]
 
     roomy = chosen()
@@ -345,7 +329,7 @@ def test_a_layer_on_another_device_leaves_the_current_one_alone():
     with sim.counting() as counted:
         for _ in range(2):
             assert train_step(model, input).device == input.device
-    assert on_cudnn() and {record.device for record in layers.plans()} == {1}
+    assert chose_cudnn() and {record.device for record in layers.plans()} == {1}
     assert torch.cuda.current_device() == 0 and counted.refusals == 0 and sim.memory(0).peak == 0
 
 

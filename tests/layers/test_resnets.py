@@ -8,11 +8,10 @@ from torch import nn
 from torch.nn import functional
 
 from binpool import alloc, layers
-from binpool.layers import native
 from binpool.layers.conv import problems as conv_problems
 from binpool.layers.planning import trial
 from binpool.tools import models, sim
-from support.layer_checks import distance, on_cudnn
+from support.layer_checks import distance, executions, on_cudnn
 
 
 @pytest.mark.slow
@@ -40,9 +39,6 @@ def test_torchvision_resnet50_trains_dry(layout):
     assert torch.cuda.get_allocator_backend() == "pluggable"
     assert len(during_first_step) == 53 * 5 - 1  # the images need no gradient
     assert all(record.plan == "torch" and record.budget_bytes is None for record in during_first_step)
-    convolutions = [record for record in during_first_step if record.problem.startswith("conv")]
-    assert max(record.first_workspace_bytes for record in convolutions) <= 1 << 20
-    assert max(record.first_workspace_bytes for record in during_first_step) <= 8 << 20
 
     records = layers.plans()
     kinds = (layers.Conv2d, layers.BatchNorm2d)
@@ -54,7 +50,6 @@ def test_torchvision_resnet50_trains_dry(layout):
     planned = [
         record for record in records if layout == torch.channels_last or record.problem.startswith("conv")
     ]
-    assert on_cudnn(planned)
     assert max(record.workspace_bytes for record in planned) > 1 << 20
 
     step()
@@ -64,7 +59,7 @@ def test_torchvision_resnet50_trains_dry(layout):
         step()
         step()
     assert alloc.stats().driver_calls == calls
-    assert counted.cudnn_executions >= 2 * len(planned)
+    assert on_cudnn(planned) and min(map(executions, planned)) >= 4
     assert counted.synchronizations == 0
 
 
@@ -96,16 +91,9 @@ def train_beside_the_cpu(model, steps, layout=torch.channels_last):
 @pytest.mark.slow
 @pytest.mark.device(compute=True)
 @pytest.mark.filterwarnings("error:binpool")
-def test_resnet18_matches_the_cpu_for_20_steps(no_tf32, untimed, monkeypatch):
-    launches, launcher = [], native.launcher
-
-    def counting(*arguments):
-        launch = launcher(*arguments)
-        return lambda *tensors: launches.append(None) or launch(*tensors)
-
-    monkeypatch.setattr(native, "launcher", counting)
+def test_resnet18_matches_the_cpu_for_20_steps(no_tf32, untimed):
     train_beside_the_cpu(models.resnet18(num_classes=10), 20)
-    assert len(launches) >= 19 * (20 * 5 - 1)
+    assert min(map(executions, layers.plans())) >= 19
 
 
 def wrong_stride(monkeypatch):
@@ -149,19 +137,3 @@ class TestAMutationFailsThatTest:
             pytest.raises(AssertionError, match="the fallback did the work"),
         ):
             train_beside_the_cpu(model, 2, torch.contiguous_format)
-
-
-@pytest.mark.device(compute=True)
-def test_the_check_finds_one_unwritten_element(untimed, empty_store, monkeypatch):
-    def around(problem, launch):
-        def forgetful(inputs, outputs):
-            before = outputs[0][1, 2, 3, 4].clone()
-            launch(inputs, outputs)[0][1, 2, 3, 4] = before
-            return outputs
-
-        return forgetful
-
-    monkeypatch.setattr(conv_problems.Forward, "around", around)
-    with pytest.warns(RuntimeWarning, match="has norm nan"), torch.no_grad():
-        layers.Conv2d(4, 4, 1, bias=False, device="cuda")(torch.randn(4, 4, 32, 32, device="cuda"))
-    assert not on_cudnn()

@@ -11,7 +11,7 @@ import torch
 from binpool import layers
 from binpool.layers import cudnn
 from binpool.layers.planning import store, tuner
-from support.layer_checks import on_cudnn
+from support.layer_checks import chose_cudnn
 
 pytestmark = [pytest.mark.device(simulated=True), pytest.mark.filterwarnings("error:binpool")]
 
@@ -41,7 +41,19 @@ def test_a_smaller_budget_reuses_the_file_and_a_larger_one_outgrows_it(clock):
     clock.timed.clear()
     assert new_run().workspace_bytes > 4 << 20 and clock.timed
     clock.timed.clear()
-    assert new_run("4MiB").workspace_bytes <= 4 << 20 and on_cudnn() and not clock.timed
+    assert new_run("4MiB").workspace_bytes <= 4 << 20 and chose_cudnn() and not clock.timed
+
+
+def test_a_saved_time_of_another_of_torchs_kernels_is_taken_again(clock, empty_store):
+    new_run()
+    (path,) = empty_store.iterdir()
+    key = json.loads(path.read_text())["key"]
+    ranking = store.load(key)
+    ranking.torch_seconds, ranking.torch_workspace_bytes = 9.0, 0  # as when it was timed under a cap
+    store.save(key, ranking)
+    clock.timed.clear()
+    clock.seconds = lambda name: 1e-4
+    assert new_run().plan == new_run().plan == "torch" and clock.timed == ["torch"]
 
 
 def test_a_compiled_plan_is_loaded_and_not_compiled_again(monkeypatch):
@@ -49,7 +61,7 @@ def test_a_compiled_plan_is_loaded_and_not_compiled_again(monkeypatch):
         layers.configure(workspace="free")
         with torch.no_grad():
             layers.BatchNorm1d(8, device="cuda")(torch.empty(24, 8, device="cuda"))
-        assert on_cudnn()
+        assert chose_cudnn()
 
     run()
     monkeypatch.delattr(cudnn.Plan, "_compile")
@@ -62,7 +74,7 @@ def other_card(monkeypatch):
 
 
 def real_card(monkeypatch):
-    monkeypatch.setattr(store, "os", SimpleNamespace(environ={}))
+    monkeypatch.setattr(store, "simulation", SimpleNamespace(simulated=lambda: False))
 
 
 def other_cudnn(monkeypatch):
@@ -115,7 +127,7 @@ def test_a_folder_that_cannot_be_written_costs_one_warning(empty_store):
     with pytest.warns(RuntimeWarning, match="BINPOOL_CACHE_DIR"):
         new_run()
     new_run()
-    assert on_cudnn()
+    assert chose_cudnn()
 
 
 def test_the_folder_is_bounded(empty_store, monkeypatch):

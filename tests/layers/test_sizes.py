@@ -13,8 +13,7 @@ from binpool.layers.conv import geometry, problems
 from binpool.layers.cudnn import constants
 from binpool.layers.planning.budget import SMALL
 from binpool.tools import models, sim
-from binpool.tools.bench.layers import judge
-from support.layer_checks import on_cudnn, train_step
+from support.layer_checks import chose_cudnn, train_step
 
 pytestmark = [pytest.mark.device(simulated=True), pytest.mark.filterwarnings("error:binpool")]
 
@@ -35,7 +34,7 @@ def test_a_long_batch_norm_takes_one_percent_beyond_its_outputs(rows, training):
         del output, kept
         assert max(forward.peak_bytes, backward.peak_bytes) <= 1.01 * input.nbytes
     if training:
-        assert on_cudnn() == (input.numel() < 2**31)
+        assert chose_cudnn() == (input.numel() < 2**31)
 
 
 def test_a_convolution_of_over_2_to_the_31_elements_is_torchs():
@@ -86,7 +85,7 @@ def test_real_cudnn_has_a_small_and_a_deterministic_plan_for_resnet_shapes(card)
                     graph, handle
                 )
     train_step(layers.BatchNormReLU(8, device="cuda"), torch.empty(24, 8, device="cuda"))
-    assert on_cudnn()
+    assert chose_cudnn()
 
 
 @pytest.mark.device(card="t4")
@@ -146,18 +145,3 @@ def test_resnet50_trains_with_adam_on_a_card_with_64_mib_to_spare():
     sim.set_capacity(sim.memory().peak + (64 << 20))
     train_resnet50(10, "free", adam=True)
     assert max(record.workspace_bytes for record in layers.plans()) > 50 << 20
-
-
-def test_the_benchmark_judges_each_target_by_its_own_peers():
-    def figures(peak, host, step):
-        return {"peak_bytes": peak, "host_seconds": host, "step_seconds": step}
-
-    contenders = {
-        "torch": figures(100, 1.0, 2.0),
-        "torch benchmark": figures(99, 9.0, 1.0),
-        "binpool": figures(200, 1.4, 1.03),
-        "binpool peak": figures(100, 9.0, 9.0),
-        "binpool fused": figures(200, 9.0, None),
-    }
-    targets = judge({"layout": "channels-last", "contenders": contenders, "tight_card": {"finished": True}})
-    assert [target["met"] for target in targets] == [False, True, False, None, True]

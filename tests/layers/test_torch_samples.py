@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from binpool import layers
-from support.layer_checks import assert_same_results, results
+from support.layer_checks import assert_same_results, channels_last, executions, results
 
 pytestmark = [
     pytest.mark.device(compute=True),
@@ -21,7 +21,7 @@ CONVOLUTIONS = [f"Conv{kind}{rank}d" for kind in ("", "Transpose") for rank in (
 @pytest.fixture(autouse=True)
 def internal(monkeypatch):
     pytest.importorskip("expecttest")
-    # The samples' many batch norm shapes would each compile for seconds. test_batch_norm runs those plans.
+    # Each compiled plan takes seconds, so only the tests that need one allow it.
     monkeypatch.setattr("binpool.layers.planning.tuner._MOST_COMPILED", 0)
     monkeypatch.setattr("binpool.layers.planning.tuner._BEST_RANKED", 1)
 
@@ -34,23 +34,36 @@ def compare(module, input):
         actual, expected = results(ours, [input]), results(module, [input])
         assert actual["output"].stride() == expected["output"].stride()
         assert_same_results(actual, expected, 1e-3)
-    return sum(record.checked for record in layers.plans())
+    return sum(record.checked and executions(record) > 0 for record in layers.plans())
 
 
-@pytest.mark.parametrize("name", [*CONVOLUTIONS, "BatchNorm1d", "BatchNorm2d", "BatchNorm3d"])
-def test_module_samples(name):
+def module_samples(name, training):
     from torch.testing._internal.common_modules import module_db
 
     (info,) = (info for info in module_db if info.module_cls is getattr(nn, name))
-    planned = 0
-    for training in (True, False) if name.startswith("Batch") else (True,):
-        samples = info.module_inputs_func(info, "cuda", torch.float32, requires_grad=False, training=training)
-        assert samples
-        for sample in samples:
-            made = sample.constructor_input
-            module = info.module_cls(*made.args, **made.kwargs).cuda().train(training)
-            planned += compare(module, *sample.forward_input.args)
-    assert planned or name.startswith("Batch")
+    samples = info.module_inputs_func(info, "cuda", torch.float32, requires_grad=False, training=training)
+    assert samples
+    for sample in samples:
+        made = sample.constructor_input
+        yield info.module_cls(*made.args, **made.kwargs).cuda().train(training), *sample.forward_input.args
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_convolution_module_samples(name):
+    assert sum(compare(*sample) for sample in module_samples(name, True))
+
+
+@pytest.mark.parametrize("name", ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d"])
+def test_batch_norm_module_samples(name, monkeypatch):
+    for training in (True, False):
+        for module, input in module_samples(name, training):
+            compare(module, input)
+    # cuDNN takes none of their sizes or layouts, so each set of arguments runs again on one that it does.
+    monkeypatch.setattr("binpool.layers.planning.tuner._MOST_COMPILED", 1)
+    shape = {"BatchNorm1d": (24, 8), "BatchNorm2d": (4, 8, 3, 2), "BatchNorm3d": (2, 8, 3, 2, 2)}[name]
+    for module, _ in module_samples(name, True):
+        wider = type(module)(8, module.eps, module.momentum, module.affine, module.track_running_stats)
+        assert compare(wider.cuda(), channels_last(torch.randn(shape, device="cuda"))) == 2
 
 
 def operator_samples(name):

@@ -1,12 +1,18 @@
 """Comparing binpool's layers with their namesakes."""
 
 import copy
+import ctypes
 
 import torch
+from torch import nn
 
 from binpool import layers
+from binpool.layers import native
+from binpool.layers.planning import controls, planner
 
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+_EXECUTE, _EXECUTE_SLOT = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3), 4
+_launcher = native.launcher
 
 
 def distance(actual, expected):
@@ -16,10 +22,61 @@ def distance(actual, expected):
     return ((actual - expected).norm() / expected.norm().clamp_min(1e-6)).nan_to_num(nan=9.0).item()
 
 
-def on_cudnn(records=None):
+class CountedLaunch:
+    """Stands in for `native.launcher`, and counts the calls of cudnnBackendExecute that served a layer."""
+
+    def __init__(self, recipe, prototypes, owner):
+        self.executions, self._in_trial = 0, False
+        real = _EXECUTE(recipe.cudnn[_EXECUTE_SLOT])
+
+        def execute(*arguments):
+            status = real(*arguments)
+            self.executions += not status and not self._in_trial
+            return status
+
+        self._execute = _EXECUTE(execute)
+        recipe.cudnn[_EXECUTE_SLOT] = ctypes.cast(self._execute, ctypes.c_void_p)
+        self._launch = _launcher(recipe, prototypes, owner)
+
+    def __call__(self, inputs, *outputs):
+        self._in_trial = bool(outputs)  # only a trial brings its own
+        return self._launch(inputs, *outputs)
+
+
+def executions(record):
+    """How often cuDNN has run the record's plan for a layer."""
+    sites = [site for site in planner.entries.sites if str(site) == record.layer]
+    entries = {entry for site in sites for entry in site.entries.values()}
+    return sum(
+        launch.executions
+        for entry in entries
+        if controls._record(record.layer, entry) == record
+        for plan in (*entry.ladder, *entry.stopgaps.plans)
+        if str(plan) == record.plan
+        for launch in plan.launches.values()
+    )
+
+
+def chose_cudnn(records=None):
     records = layers.plans() if records is None else records
     print(*records, sep="\n")  # shown when a test fails
     return bool(records) and all(record.plan.startswith("cudnn") for record in records)
+
+
+def on_cudnn(records=None):
+    """Whether each record's plan is cuDNN's, and has done a layer's work."""
+    records = layers.plans() if records is None else records
+    return chose_cudnn(records) and all(map(executions, records))
+
+
+def network(depth=4, channels=64):
+    """Contiguous half precision: cuDNN's best plans want a workspace of twice the 12 MiB of a `batch`."""
+    parts = [nn.Conv2d(channels, channels, 3, padding=1, bias=False, device="cuda") for _ in range(depth)]
+    return layers.convert(nn.Sequential(*parts).half())
+
+
+def batch(size=32, side=56):
+    return torch.empty(size, 64, side, side, dtype=torch.half, device="cuda")
 
 
 def train_step(model, *inputs):
