@@ -47,7 +47,8 @@ def backward_signature(*tensors: Tensor | None) -> bytes | None:
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Any:
-    """`function.apply` less its Python wrapper, which serves only transforms that `on_device` rules out."""
+    """`function.apply` less its Python wrappers, which serve only transforms that `on_device` rules out."""
+    function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
     apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return apply if torch.__version__ >= "2.11" else lambda *arguments: apply(*without_leaves(arguments))
 

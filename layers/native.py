@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from binpool.alloc import SetupError, toolchain
 
@@ -69,14 +70,26 @@ def load() -> Any:
     """The library; or None, after one warning, where it cannot be built."""
     global signature, state, autocast, looks_channels_last, usage
     try:
-        library = ctypes.PyDLL(str(build()))
+        library, word = ctypes.PyDLL(str(build())), _impl_word()
     except (SetupError, OSError) as error:
         warnings.warn(f"binpool's layers will run as torch's own: {error}", RuntimeWarning, stacklevel=1)
         return None
     library.binpool_layers_open.restype = library.binpool_layers_launcher.restype = py_object
     types = map(py_object, (torch.Tensor, torch.nn.Parameter, torch.OutOfMemoryError))
-    signature, state, autocast, looks_channels_last, usage = library.binpool_layers_open(*types)
+    signature, state, autocast, looks_channels_last, usage = library.binpool_layers_open(*types, word)
     return library
+
+
+def _impl_word() -> ctypes.c_size_t:
+    """Which word of a tensor's object points to its TensorImpl. Reading it is far cheaper than `_cdata`."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():  # a layer's first call may be under one
+        tensor = torch.empty(0, device="cpu")
+    words = (c_void_p * (torch._C.TensorBase.__basicsize__ // ctypes.sizeof(c_void_p))).from_address(
+        id(tensor)
+    )
+    if tensor._cdata not in words[:]:
+        raise SetupError(f"torch {torch.__version__} lays out its tensors in an unknown way.")
+    return ctypes.c_size_t(words[:].index(tensor._cdata))
 
 
 def launcher(recipe: Recipe, prototypes: Sequence[torch.Tensor], owner: object) -> Launch:

@@ -18,31 +18,34 @@ from .function import convolve
 def _run(
     layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None, padding: Shape, extra: Shape
 ) -> Tensor | None:
-    window = (
-        tuple(layer.stride),
-        tuple(padding),
-        tuple(layer.dilation),
-        layer.transposed,
-        tuple(extra),
-        layer.groups,
-    )
-    batched = input.dim() == layer._spatial_dims + 2
-    output = convolve(layer._site, input if batched else input.unsqueeze(0), weight, bias, window)
-    if output is None:
+    try:
+        window = (
+            tuple(layer.stride),
+            tuple(padding),
+            tuple(layer.dilation),
+            layer.transposed,
+            extra,
+            layer.groups,
+        )
+    except TypeError:  # models set these to bare integers after construction, which torch accepts
         return None
-    if passes.waiting:
+    axes = input.dim() - len(extra)
+    if axes == 2:
+        output = convolve(layer._site, input, weight, bias, window)
+    elif (
+        axes == 1 and (output := convolve(layer._site, input.unsqueeze(0), weight, bias, window)) is not None
+    ):
+        output = output.squeeze(0)
+    else:
+        return None
+    if passes.waiting and output is not None:
         passes.returned(layer, output)
-    return output if batched else output.squeeze(0)
+    return output
 
 
 def _is_ours(layer: Any, input: Tensor) -> bool:
-    return (
-        eager.may_be_on_device(input)
-        and 1 <= input.dim() - layer._spatial_dims <= 2
-        # Models set these to bare integers after construction, which torch accepts.
-        and not (
-            isinstance(layer.stride, int) or isinstance(layer.dilation, int) or isinstance(layer.padding, int)
-        )
+    return 1 <= input.dim() - layer._spatial_dims <= 2 and not any(
+        isinstance(part, int) for part in (layer.stride, layer.dilation, layer.padding)
     )
 
 
@@ -51,15 +54,19 @@ class _Conv(Planned, _ConvNd):
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias  # a parametrization runs at each read
-        if _is_ours(self, input):
-            output = self._planned(input, weight, bias)
+        if eager.may_be_on_device(input):
+            padding = self.padding
+            if self.padding_mode == "zeros" and not isinstance(padding, str):
+                output = _run(self, input, weight, bias, padding, (0,) * self._spatial_dims)
+            else:
+                output = self._padded(input, weight, bias) if _is_ours(self, input) else None
             if output is not None:
                 return output
         elif eager.traced_inside(self, input):
             return eager.as_leaf(self, input)
         return self._conv_forward(input, weight, bias)
 
-    def _planned(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    def _padded(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         padding, none = self.padding, (0,) * self._spatial_dims
         if self.padding_mode != "zeros":
             input, padding = (
@@ -68,7 +75,7 @@ class _Conv(Planned, _ConvNd):
             )
         elif padding == "valid":
             padding = none
-        elif isinstance(padding, str):
+        else:
             if padding != "same" or set(self.stride) != {1}:
                 return None
             totals = [gap * (taps - 1) for gap, taps in zip(self.dilation, weight.shape[2:], strict=False)]
@@ -82,7 +89,8 @@ class _ConvTranspose(Planned, _ConvTransposeNd):
     _spatial_dims: int
 
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        if _is_ours(self, input) and self.padding_mode == "zeros" and isinstance(self.padding, tuple):
+        ours = eager.may_be_on_device(input) and _is_ours(self, input)
+        if ours and self.padding_mode == "zeros" and isinstance(self.padding, tuple):
             axes: Any = (self.stride, self.padding, self.kernel_size, self._spatial_dims, self.dilation)
             extra = self._output_padding(input, output_size, *axes)
             output = _run(self, input, self.weight, self.bias, self.padding, tuple(extra))

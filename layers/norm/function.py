@@ -100,8 +100,9 @@ class _BatchNorm(torch.autograd.Function):
             results = planner.run(passes.backward, passes, inputs)
         # torch's kernel reads a broadcast gradient with no copy.
         elif signature and _as_described(passes.geometry, inputs) and 0 not in gradient.stride():
+            if gradient.stride() == inputs[1].stride() == passes.backward.strides:
+                passes.usual_backward = signature
             gradient, input = _laid_out(gradient, passes), _laid_out(inputs[1], passes)
-            passes.usual_backward = native.signature(gradient, input, *inputs[2:])
             results = planner.run(passes.backward, passes, (gradient, input, *inputs[2:]))
         else:
             results = passes.backward.with_ops(inputs)

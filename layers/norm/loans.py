@@ -6,8 +6,10 @@ training pass first turns into copies. A frozen layer, which never trains, copie
 
 from __future__ import annotations
 
+from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor, nn
 
 from .. import eager
@@ -15,8 +17,11 @@ from .. import eager
 lent: WeakKeyDictionary[nn.Module, tuple[Tensor, Tensor]] = WeakKeyDictionary()
 
 
-def lend(layer: nn.Module, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
-    if eager.saves_through_hooks():  # a hook may keep a view of its own
+def lend(layer: nn.Module, mean: Any, variance: Any, will_recall: bool) -> tuple[Any, Any]:
+    """The statistics for an eval pass. `will_recall` promises a `recall` before any training pass."""
+    if mean is None or variance is None:  # torch rejects it
+        return mean, variance
+    if not will_recall or eager.saves_through_hooks():  # a hook may keep a view of its own
         return mean.clone(), variance.clone()
     views = lent.get(layer)
     if views is None or views[0].data_ptr() != mean.data_ptr() or views[1].data_ptr() != variance.data_ptr():
@@ -27,4 +32,5 @@ def lend(layer: nn.Module, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tens
 
 def recall(layer: nn.Module) -> None:
     for view in lent.pop(layer, ()):
-        view.data = view.clone()
+        with torch.inference_mode(False):
+            view.data = view.clone()

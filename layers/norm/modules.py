@@ -19,6 +19,9 @@ from .checkpoints import LoadsOlderCheckpoints
 from .function import describe, normalise
 from .geometry import Fusion
 
+_TENSORS = "weight", "bias", "running_mean", "running_var", "num_batches_tracked"
+_parameters, _buffers = operator.itemgetter(*_TENSORS[:2]), operator.itemgetter(*_TENSORS[2:])
+
 
 class _Norm(Planned, LoadsOlderCheckpoints):
     def _normalise(
@@ -30,30 +33,32 @@ class _Norm(Planned, LoadsOlderCheckpoints):
     ) -> Tensor:
         """Batch norm, then `add(_, residual)` if there is one, then ReLU if asked."""
         self._check_input_dim(input)
-        momentum = self._count_batch()
-        mean, variance = self.running_mean, self.running_var
-        training = self.training or (mean is None and variance is None)
-        if self.training and not self.track_running_stats:
+        weight, bias, mean, variance, count = _tensors_of(self)
+        momentum, training = self.momentum or 0.0, self.training
+        if not training:
+            training = mean is None and variance is None
+        elif not self.track_running_stats:
             mean = variance = None
-        per_channel = self.weight, self.bias, mean, variance
-        if training and loans.lent:
-            loans.recall(self)
-        found = None
+        elif count is not None:
+            count.add_(1)
+            if self.momentum is None:
+                momentum = 1.0 / float(count)
+        per_channel, found = (weight, bias, mean, variance), None
         if training and eager.may_be_on_device(input):
+            if loans.lent:
+                loans.recall(self)
             fusion = _fusion(input, residual) if relu else ""
             found = describe(self._site, input, residual, per_channel, self.eps, fusion)
+        elif not training and torch.is_grad_enabled() and eager.on_device(input):
+            trains_here = type(self)._normalise is _Norm._normalise
+            mean, variance = loans.lend(self, mean, variance, will_recall=trains_here)
         fused = found is not None and found.geometry.fusion
-        if found is not None:
+        if found is None:
+            output = functional.batch_norm(input, mean, variance, weight, bias, training, momentum, self.eps)
+        else:
             output = normalise(found, input, residual if fused else None, per_channel, momentum)
             if passes.waiting:
                 passes.returned(self, output)
-        else:
-            reads_them = not training and torch.is_grad_enabled() and eager.on_device(input)
-            if reads_them and mean is not None and variance is not None:
-                mean, variance = loans.lend(self, mean, variance)
-            output = functional.batch_norm(
-                input, mean, variance, *per_channel[:2], training, momentum, self.eps
-            )
         if fused or not relu:
             return output
         output = output if residual is None else add(output, residual)
@@ -61,13 +66,18 @@ class _Norm(Planned, LoadsOlderCheckpoints):
             output, inplace=eager.on_device(input) and not torch._C._len_torch_dispatch_stack()
         )
 
-    def _count_batch(self) -> float:
-        """Return the weight of this batch in the running statistics."""
-        if self.training and self.track_running_stats and (count := self.num_batches_tracked) is not None:
-            count.add_(1)
-            if self.momentum is None:
-                return 1.0 / float(count)
-        return self.momentum or 0.0
+
+def _tensors_of(layer: Any) -> tuple[Any, ...]:
+    """`_TENSORS`. A module finds each only after an ordinary look-up has raised, which is slow.
+
+    So they are taken from where it would find them, unless a subclass or the instance may have its own.
+    """
+    if type(layer) in _WITHOUT_PROPERTIES and (own := layer.__dict__).keys().isdisjoint(_TENSORS):
+        try:
+            return _parameters(own["_parameters"]) + _buffers(own["_buffers"])
+        except KeyError:
+            pass
+    return layer.weight, layer.bias, layer.running_mean, layer.running_var, getattr(layer, _TENSORS[-1], None)
 
 
 def _fusion(input: Tensor, residual: Any) -> Fusion:
@@ -114,3 +124,6 @@ class BatchNormReLU(_Norm, _NormBase):
     def _check_input_dim(self, input: Tensor) -> None:
         if not 2 <= input.dim() <= 5:
             raise ValueError(f"expected 2D to 5D input (got {input.dim()}D input)")
+
+
+_WITHOUT_PROPERTIES = BatchNorm1d, BatchNorm2d, BatchNorm3d

@@ -46,6 +46,14 @@ class Entry:
             self.rest, self.lasting = 0, True
 
     @property
+    def wanted_bytes(self) -> int:
+        """The most workspace that its first choice takes."""
+        if self.ladder:
+            return self.ladder[0].workspace_bytes
+        allowed = self.allowed_bytes or 0
+        return (self.stopgaps.torch_bytes or 0) if self.stopgaps.torch_fits(allowed) else allowed
+
+    @property
     def refusal(self) -> str | None:
         return self.problem.refusal or (None if self.flags.aligned else "a tensor is not aligned to 16 bytes")
 

@@ -6,17 +6,16 @@ import sys
 import threading
 import time
 import warnings
-from functools import partial
-from typing import Any, NamedTuple
 
 import torch
 
 from binpool import alloc
 
-from .. import cudnn, native
+from .. import native
 from ..cudnn import CudnnError, Plan
-from . import budget, fallback, passes, store, tuner
+from . import budget, calls, passes, store, tuner
 from .budget import SMALL, Allowance, Budget, settings
+from .calls import Call, NoWorkspaceError
 from .entries import Entries, Entry
 from .problem import Flags, Inputs, Outputs, Problem
 from .routes import Route
@@ -35,14 +34,6 @@ _budgets: dict[int, Budget] = {}  # by device, as the last pass ended
 _met: set[tuple[Site, Entry]] = set()  # the calls of the running pass that may need tuning
 _pass_number = 0
 _allowance = Allowance()
-
-
-class _Call(NamedTuple):
-    """What came of a call."""
-
-    outputs: Outputs
-    shortcut: Any = None  # computes the next such call, or returns an integer if it cannot
-    direct: bool = False  # torch unaided would do just the same
 
 
 def run(problem: Problem, route: Route, inputs: Inputs) -> Outputs:
@@ -65,7 +56,8 @@ def run(problem: Problem, route: Route, inputs: Inputs) -> Outputs:
     if not entry.tuned and not entry.rest:
         return _run_untuned(entry, route.site, inputs)
     call = _run_settled(entry, route.site, inputs)
-    route.learn(problem, entry, key, call.shortcut, call.direct)
+    if not torch.cuda.is_current_stream_capturing():  # a capture may have had to make do
+        route.learn(problem, entry, key, call)
     return call.outputs
 
 
@@ -88,7 +80,7 @@ def _run_untuned(entry: Entry, site: Site, inputs: Inputs) -> Outputs:
     else:
         entry.level = max(entry.level, native.usage(device)[0] + problem.output_bytes)
         if settings.workspace == "peak":
-            allowed = _room_under_peak(problem)
+            allowed = calls.room_under_peak(problem)
         else:
             allowed = (_budgets.get(device) or Budget.take(device)).workspace_bytes(entry.level)
         entry.allowed_bytes = max(SMALL, allowed)
@@ -106,34 +98,27 @@ def _watch(site: Site, entry: Entry) -> None:
         passes.at_end(_end_pass)
 
 
-def _run_unplanned(entry: Entry, site: Site, inputs: Inputs, allowed: int | None) -> _Call:
+def _run_unplanned(entry: Entry, site: Site, inputs: Inputs, allowed: int | None) -> Call:
     """Run torch's kernel, or a stopgap, in `allowed` bytes of workspace."""
     problem, stopgaps = entry.problem, entry.stopgaps
-    known = len(stopgaps.plans)
+    known = set(stopgaps.plans)
     while allowed is not None and (plan := stopgaps.pick(allowed)):
-        if entry.tuned and len(stopgaps.plans) > known:  # for its check
+        if entry.tuned and plan not in known:  # it is yet to be checked
             entry.provisional = True
             _watch(site, entry)
         try:
-            call = _launch(plan, problem, inputs)
+            if call := calls.of_plan(plan, problem, inputs):
+                entry.stopgap = plan
+                return call
+            allowed = None  # a capture forbids building it, which is no reason to refuse torch
         except CudnnError as error:
             _drop(entry, plan, error)
-            continue
-        except _NoWorkspace:
+        except NoWorkspaceError:
             allowed = plan.workspace_bytes // 2
-            continue
-        if call is not None:
-            entry.stopgap = plan
-            return call
-        allowed = None  # a capture forbids building it, which is no reason to refuse torch
-    entry.stopgap = None
-    outputs, entry.torch_workspace_bytes = fallback.run(problem, inputs, allowed)
-    if not problem.obeys_cap:
-        return _Call(outputs, problem.with_torch, direct=True)
-    if allowed is None or settings.workspace == "free" or stopgaps.torch_fits(allowed):
-        direct = not torch._C._get_cudnn_benchmark()
-        return _Call(outputs, partial(fallback.run_unmeasured, problem, allowed=None), direct)
-    return _Call(outputs, partial(fallback.run_unmeasured, problem, allowed=allowed))
+    unbounded = allowed is None or settings.workspace == "free" or stopgaps.torch_fits(allowed)
+    call = calls.of_torch(problem, inputs, allowed, keeps_cap=not unbounded)
+    entry.stopgap, entry.torch_workspace_bytes = None, call.workspace_bytes
+    return call
 
 
 # Stage 2: when the pass ends, its peak is known and its activations are gone.
@@ -172,8 +157,8 @@ def _is_foregone(entry: Entry) -> bool:
     return entry.refusal is not None or entry.problem.on_request
 
 
-def _rest(entry: Entry, calls: int) -> None:
-    entry.rest = calls
+def _rest(entry: Entry, length: int) -> None:
+    entry.rest = length
     entry.allowed_bytes = max(SMALL, _budgets[entry.problem.device.index].workspace_bytes(entry.level))
 
 
@@ -255,20 +240,28 @@ def forget() -> None:
 # Stage 3: borrow the workspace for each call, and step down when it no longer fits.
 
 
-def _run_settled(entry: Entry, site: Site, inputs: Inputs) -> _Call:
+def _run_settled(entry: Entry, site: Site, inputs: Inputs) -> Call:
+    """Run an entry that is tuned or resting."""
+    if settings.workspace != "peak" or entry.flags.deterministic:
+        return _run_best(entry, site, inputs, sys.maxsize)
     problem = entry.problem
-    guards_peak = settings.workspace == "peak" and not entry.flags.deterministic
-    room = max(SMALL, _room_under_peak(problem)) if guards_peak else sys.maxsize
-    repeatable = True
-    for plan in entry.ladder:
-        if plan.workspace_bytes > room:
-            repeatable = False
-            continue  # for this call only: the peak may yet rise by itself
+    room = max(SMALL, calls.room_under_peak(problem))
+    call = _run_best(entry, site, inputs, room)
+    if not entry.ladder and not problem.obeys_cap:
+        return call
+    if entry.wanted_bytes > room:
+        return call.once()  # the peak may yet rise by itself
+    return call.under_peak(problem) if call.shortcut and call.workspace_bytes > SMALL else call
+
+
+def _run_best(entry: Entry, site: Site, inputs: Inputs, room: int) -> Call:
+    problem = entry.problem
+    for plan in [plan for plan in entry.ladder if plan.workspace_bytes <= room]:
         try:
-            call = _launch(plan, problem, inputs)
+            return calls.of_plan(plan, problem, inputs) or _run_unplanned(entry, site, inputs, None).once()
         except CudnnError as error:
             _drop(entry, plan, error)
-        except _NoWorkspace:
+        except NoWorkspaceError:
             if entry.flags.deterministic:
                 raise torch.OutOfMemoryError(
                     f"CUDA out of memory. {problem.name} needs {alloc.format_size(plan.workspace_bytes)} of "
@@ -277,48 +270,7 @@ def _run_settled(entry: Entry, site: Site, inputs: Inputs) -> _Call:
                 ) from None
             entry.allowed_bytes = max(SMALL, plan.workspace_bytes // 2)
             _step_down(entry, plan, "its workspace no longer fitted")
-        else:
-            if call is None:
-                return _Call(_run_unplanned(entry, site, inputs, None).outputs)
-            needed = plan.workspace_bytes
-            break
-    else:
-        allowed = entry.allowed_bytes or SMALL
-        call = _run_unplanned(entry, site, inputs, min(allowed, room))
-        needed = entry.stopgap.workspace_bytes if entry.stopgap else entry.torch_workspace_bytes
-        if problem.obeys_cap and room < allowed and not entry.stopgaps.torch_fits(room):
-            repeatable = False
-    if not repeatable:
-        return _Call(call.outputs)
-    if guards_peak and needed > SMALL and (entry.ladder or problem.obeys_cap):
-        return _Call(call.outputs, partial(_call_under_peak, problem, needed, call.shortcut))
-    return call
-
-
-def _room_under_peak(problem: Problem) -> int:
-    return budget.under_peak(problem.device.index) - problem.output_bytes
-
-
-def _call_under_peak(problem: Problem, workspace_bytes: int, call: Any, inputs: Inputs) -> Any:
-    return call(inputs) if workspace_bytes <= _room_under_peak(problem) else native.NO_WORKSPACE
-
-
-class _NoWorkspace(Exception):
-    """The allocator has no room for a plan's workspace."""
-
-
-def _launch(plan: Plan, problem: Problem, inputs: Inputs) -> _Call | None:
-    """Run `plan`. None if it is not built for this thread, and a graph capture forbids building it."""
-    handle = cudnn.current_handle(problem.device.index)
-    if handle is None or (handle not in plan.launches and torch.cuda.is_current_stream_capturing()):
-        return None
-    launch = problem.around(plan.launches.get(handle) or plan.build(problem.graph(), handle))
-    outputs = launch(inputs)
-    if outputs == native.NO_WORKSPACE:
-        raise _NoWorkspace
-    if isinstance(outputs, int):
-        cudnn.check(outputs, "a launch")
-    return _Call(outputs, launch)
+    return _run_unplanned(entry, site, inputs, min(entry.allowed_bytes or SMALL, room))
 
 
 def _drop(entry: Entry, plan: Plan, error: CudnnError) -> None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from .calls import Call
 from .problem import Problem
 from .sites import Site
 
@@ -24,21 +26,21 @@ class Route:
         self.entries: dict[Problem, Entry] = {}  # those behind the shortcuts
         self._on_torch = dict.fromkeys(needed, False)
         self.direct = not needed  # the layer may call torch as its namesake does, autograd node and all
-        self._calls_left = -1  # until its resting entries wake; below 0 if it has none
+        self._calls_left = math.inf  # until its resting entries wake
         if len(site.shortcuts) >= _MOST_ROUTES:
             drop(site)
         site.shortcuts[key] = self
 
-    def learn(self, problem: Problem, entry: Entry, key: tuple[Any, ...], call: Any, direct: bool) -> None:
-        """`call` computes `problem` from now on, unless it is None. If `direct`, so would torch unaided."""
-        if call is not None:
+    def learn(self, problem: Problem, entry: Entry, key: tuple[Any, ...], call: Call) -> None:
+        """Repeat `call` for `problem` from now on, if it may be repeated."""
+        if call.shortcut is not None:
             if len(self.shortcuts) >= _MOST_SHORTCUTS:
                 self.shortcuts = {}
-            self.shortcuts[key] = call
-        self.entries[problem], self._on_torch[problem] = entry, direct
+            self.shortcuts[key] = call.shortcut
+        self.entries[problem], self._on_torch[problem] = entry, call.direct
         self.direct = all(self._on_torch.values())
-        if entry.rest and self._calls_left < 0:
-            self._calls_left = entry.rest
+        if entry.rest:
+            self._calls_left = min(self._calls_left, entry.rest)
 
 
 def find(site: Site, key: Any) -> Any:
@@ -46,7 +48,7 @@ def find(site: Site, key: Any) -> Any:
     route = site.shortcuts.get(key)
     if route is not None:
         route._calls_left -= 1
-        if not route._calls_left:
+        if route._calls_left <= 0:
             for entry in list(route.entries.values()):
                 entry.wake()
             return None

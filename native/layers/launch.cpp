@@ -48,18 +48,15 @@ namespace {
 constexpr uintptr_t kAlignment = 16;
 enum StateBit : int64_t { kForTorch = 1, kDeterministic = 2, kAligned = 4, kOtherDevice = 8, kThread = 16 };
 
-PyObject *tensor_type, *parameter_type, *out_of_memory_type, *cdata_name;
+PyObject *tensor_type, *parameter_type, *out_of_memory_type;
+size_t impl_word;  // where in a tensor's object its TensorImpl is named, which varies with torch and Python
 
 // Null unless `object` is exactly a Tensor or a Parameter. The object keeps the result alive.
 c10::TensorImpl* unwrap(PyObject* object) {
   PyObject* type = PyObject_Type(object);
   Py_DecRef(type);
   if (type != tensor_type && type != parameter_type) return nullptr;
-  PyObject* address = PyObject_GetAttr(object, cdata_name);
-  TORCH_CHECK(address, "a tensor has no _cdata");
-  void* tensor = PyLong_AsVoidPtr(address);
-  Py_DecRef(address);
-  return static_cast<c10::TensorImpl*>(tensor);
+  return reinterpret_cast<c10::TensorImpl**>(object)[impl_word];
 }
 
 c10::TensorImpl* tensor_at(PyObject* tuple, ssize_t index) {
@@ -289,11 +286,12 @@ PyMethodDef launch_method = {"launch", guarded<launch>};
 
 }  // namespace
 
-extern "C" PyObject* binpool_layers_open(PyObject* tensor, PyObject* parameter, PyObject* out_of_memory) {
+extern "C" PyObject* binpool_layers_open(PyObject* tensor, PyObject* parameter, PyObject* out_of_memory,
+                                         size_t word) {
   tensor_type = shared(tensor);
   parameter_type = shared(parameter);
   out_of_memory_type = shared(out_of_memory);
-  cdata_name = PyUnicode_InternFromString("_cdata");
+  impl_word = word;
   PyObject* result = PyTuple_New(std::ssize(functions));
   for (ssize_t index = 0; index < std::ssize(functions); ++index) {
     PyTuple_SetItem(result, index, PyCFunction_NewEx(&functions[index], nullptr, nullptr));

@@ -179,7 +179,8 @@ def test_a_training_pass_does_not_change_the_gradient_of_an_earlier_eval_pass(in
     hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
     with hooks if hooked else contextlib.nullcontext():
         outputs = module(input), module(input)
-    module.train()(input * 5)
+    with torch.inference_mode(momentum is None):
+        module.train()(input * 5)
     for output in outputs:
         assert all(map(torch.equal, gradients(module, output, input), expected))
 

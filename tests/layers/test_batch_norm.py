@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 from binpool import layers
 from binpool.layers.norm import masks, problems
@@ -110,6 +111,24 @@ def test_contiguous_input_is_tuned_only_on_request(clock, monkeypatch):
 @pytest.mark.parametrize("view", [lambda x: x[:, :, ::2], lambda x: x.transpose(2, 3), lambda x: x[:0]])
 def test_strided_and_empty_input(view):
     assert_like_torch(trained(nn.BatchNorm2d(8)), view(images().cuda()))
+
+
+def test_tensors_are_read_as_the_namesake_reads_them():
+    def parametrized(module):
+        nn.utils.parametrize.register_parametrization(module, "weight", nn.Softplus())
+
+    def pruned(module):
+        prune.custom_from_mask(module, "weight", torch.arange(8, device="cuda") % 2)
+
+    def shadowed(module):
+        vars(module)["bias"] = torch.full([8], 3.0, device="cuda")
+
+    for change in (parametrized, pruned, shadowed):
+        theirs = trained(nn.BatchNorm2d(8)).cuda()
+        ours, input = layers.convert(copy.deepcopy(theirs)), images().contiguous().cuda()
+        change(theirs)
+        change(ours)
+        assert distance(ours(input), theirs(input)) < 1e-5
 
 
 @pytest.mark.parametrize("track", [True, False])

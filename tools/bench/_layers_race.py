@@ -1,7 +1,7 @@
 """The measurements of `binpool bench layers`, printed as JSON.
 
-Each contender has its own process, because torch remembers its cuDNN plan for a shape, whether it came from
-benchmark mode or from a cap. All run on binpool's allocator, so that only the layers differ.
+Each contender has its own process, because torch remembers its cuDNN plan for a shape, whether or not it came
+from benchmark mode. All run on binpool's allocator, so that only the layers differ.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from operator import truediv
 from typing import Any
 
 import torch
@@ -150,9 +151,11 @@ def _race(layout: str, batch_size: int, rounds: int, bar: Any) -> dict[str, Any]
                 sys.exit(f"{len(chosen)} copies of ResNet-50 do not fit on this card. Lower --batch-size.")
         turns = bar.track(range(rounds), description=f"{layout}: timing")
         times = [{name: job("time") for name, job in jobs.items()} for _ in turns]
+    # A machine's speed drifts by more than the contenders differ, so each is compared within its own round.
+    peer = [turn["torch"][0] for turn in times]
     for name, figures in results.items():
         host, step = zip(*(turn[name] for turn in times), strict=True)
-        figures["host_seconds"] = statistics.median(host)
+        figures["host_seconds"] = statistics.median(peer) * statistics.median(map(truediv, host, peer))
         figures["step_seconds"] = None if step[0] is None else statistics.median(step)
     return {"layout": layout, "contenders": results, "tight_card": _tight_card(layout, batch_size)}
 
