@@ -40,7 +40,7 @@ def convolve(
     if signature is None:
         return None
     key = signature, window, planner.uses_tf32()
-    passes = routes.find(site, key)
+    passes: Any = routes.find(site, key) or planner.overlook(site, key)
     if passes is not None and passes.direct:
         return torch.convolution(input, weight, bias, *window)
     if passes.casts if passes else torch.is_autocast_enabled("cuda"):

@@ -30,12 +30,12 @@ def describe(
     signature = native.signature(input, residual if fusion == "add relu" else None, *per_channel)
     if signature is None:
         return None
-    key = signature, eps, fusion
-    route = routes.find(site, key) or _new_route(site, key, input, residual, per_channel)
-    if not isinstance(route, Passes):
-        return None
     # torch's node saves other tensors than ours, so under checkpointing the geometry alone must choose.
-    if eager.saves_through_hooks():
+    hooked = eager.saves_through_hooks()
+    key = signature, eps, fusion, hooked
+    route: Any = routes.find(site, key) or (None if hooked else planner.overlook(site, key))
+    route = route or _new_route(site, key, input, residual, per_channel)
+    if hooked and isinstance(route, Passes):
         return None if route.forward.refusal or route.forward.on_request else route
     return None if route.direct else route
 
@@ -43,7 +43,7 @@ def describe(
 def _new_route(
     site: Site, key: Any, input: Tensor, residual: Any, per_channel: tuple[Any, ...]
 ) -> routes.Route:
-    _, eps, fusion = key
+    _, eps, fusion, _ = key
     geometry = Geometry.of(input, per_channel, eps)
     if geometry is None:
         return routes.Route(site, key, [])

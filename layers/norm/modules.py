@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from .. import eager
-from ..planning import passes
+from ..planning import passes, planner
 from ..planning.sites import Planned
 from . import loans
 from .checkpoints import LoadsOlderCheckpoints
@@ -82,7 +82,7 @@ def _tensors_of(layer: Any) -> tuple[Any, ...]:
 
 def _fusion(input: Tensor, residual: Any) -> Fusion:
     # Deterministic mode compiles no plan, and without one the mask is only a cost.
-    if torch._C._get_cudnn_deterministic() or torch._C._get_deterministic_algorithms():
+    if planner.is_deterministic():
         return ""
     if residual is None:
         return "relu"

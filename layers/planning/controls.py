@@ -67,7 +67,10 @@ def plans() -> Plans:
 
 
 def tune() -> None:
-    """Choose now, with no limit on time, for every shape that the layers have met and not tuned."""
+    """Choose now, with no limit on time, for every shape in `plans()` that is not tuned.
+
+    It is also the only time that cuDNN is tried for a contiguous batch norm.
+    """
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("layers.tune() cannot run during a CUDA graph capture. Call it before.")
     planner.tune_now()

@@ -99,7 +99,7 @@ class Entries:
     def _evict(self, pass_number: int) -> None:
         """Forget the quarter that has gone unused for longest."""
         for site in self.sites:  # a route hides its calls, but it has had one since the last eviction
-            for route in list(site.shortcuts.values()):
+            for route in routes.of(site):
                 for entry in list(route.entries.values()):
                     entry.last_pass = pass_number
         self.drop_routes()

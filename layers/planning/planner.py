@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 import warnings
+from typing import Any
 
 import torch
 
@@ -13,7 +14,7 @@ from binpool import alloc
 
 from .. import native
 from ..cudnn import CudnnError, Plan
-from . import budget, calls, passes, store, tuner
+from . import budget, calls, passes, routes, store, tuner
 from .budget import SMALL, Allowance, Budget, settings
 from .calls import Call, NoWorkspaceError
 from .entries import Entries, Entry
@@ -26,6 +27,7 @@ from .sites import Site
 _PASSES_TO_RECUR, _PASSES_OUT_OF = 3, 10
 _CALLS_TO_REPAY = 256
 _CALLS_TO_RETRY = 64  # when tuning has had its share of the run
+_CROWDED = 2048  # problems; past so many, a new shape is not even watched until it has had its calls
 _QUIET_SECONDS = 3.0
 
 entries = Entries()
@@ -59,6 +61,19 @@ def run(problem: Problem, route: Route, inputs: Inputs) -> Outputs:
     if not torch.cuda.is_current_stream_capturing():  # a capture may have had to make do
         route.learn(problem, entry, key, call)
     return call.outputs
+
+
+def overlook(site: Site, key: Any) -> Route | None:
+    """For a new kind of call among very many, a route straight to torch. None if it is to be planned."""
+    if len(entries) < _CROWDED or not site.finished or not routes.is_new(site, key):
+        return None
+    if settings.workspace != "free" or is_deterministic() or torch._C._get_cudnn_benchmark():
+        return None
+    return Route(site, key, [], _CALLS_TO_REPAY)
+
+
+def is_deterministic() -> bool:
+    return torch._C._get_cudnn_deterministic() or torch._C._get_deterministic_algorithms()
 
 
 def uses_tf32() -> bool:
@@ -210,8 +225,7 @@ def _tune(entry: Entry, memory: Budget | None, asked: bool = False) -> None:
     else:
         entry.budget_bytes = memory.workspace_bytes(entry.level)
     room = memory.tuning_bytes(problem.frugal and not asked) if memory else 0
-    deterministic = torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-    now = Flags(deterministic, problem.obeys_tf32 and uses_tf32(), flags.aligned)
+    now = Flags(is_deterministic(), problem.obeys_tf32 and uses_tf32(), flags.aligned)
     request = tuner.Request(problem, flags, now, entry.budget_bytes, room, entry.stopgaps, asked)
     try:
         choice = tuner.Choice(entry.refusal) if entry.refusal else tuner.choose(request)

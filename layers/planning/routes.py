@@ -20,15 +20,17 @@ _MOST_SHORTCUTS = 256  # for one route; each new thread makes its own
 class Route:
     """A layer's calls with one signature. `needed` holds the problems of such a call and of its backward."""
 
-    def __init__(self, site: Site, key: Any, needed: Sequence[Problem]) -> None:
+    def __init__(self, site: Site, key: Any, needed: Sequence[Problem], calls: float = math.inf) -> None:
         self.site = site
         self.shortcuts: dict[tuple[Any, ...], Callable[..., Any]] = {}  # by problem and state
         self.entries: dict[Problem, Entry] = {}  # those behind the shortcuts
         self._on_torch = dict.fromkeys(needed, False)
         self.direct = not needed  # the layer may call torch as its namesake does, autograd node and all
-        self._calls_left = math.inf  # until its resting entries wake
+        self._calls_left = calls  # until it lapses, and its resting entries wake
         if len(site.shortcuts) >= _MOST_ROUTES:
             drop(site)
+            if 2 * len(site.shortcuts) > _MOST_ROUTES:
+                site.shortcuts = {}
         site.shortcuts[key] = self
 
     def learn(self, problem: Problem, entry: Entry, key: tuple[Any, ...], call: Call) -> None:
@@ -55,8 +57,20 @@ def find(site: Site, key: Any) -> Any:
     return route
 
 
+def of(site: Site) -> list[Route]:
+    return list(filter(None, list(site.shortcuts.values())))
+
+
+def is_new(site: Site, key: Any) -> bool:
+    return key not in site.shortcuts
+
+
 def drop(site: Site) -> None:
-    """Send the layer's next calls to the planner, and the backward of those that it has made."""
-    dropped, site.shortcuts = site.shortcuts, {}
-    for route in list(dropped.values()):
+    """Send the layer's next calls to the planner, and the backward of those that it has made.
+
+    The keys of planned calls stay, so that they do not pass for new ones.
+    """
+    for route in of(site):
         route.shortcuts = {}
+    known = list(site.shortcuts.items())
+    site.shortcuts = {key: None for key, route in known if route is None or route._on_torch}

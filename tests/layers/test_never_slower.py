@@ -236,6 +236,23 @@ def test_more_problems_than_the_planner_keeps_are_not_tuned_again_and_again(monk
     assert job.tuned_at == [0, 0]
 
 
+def test_among_very_many_sizes_a_new_one_goes_unwatched_until_it_has_had_enough_calls(monkeypatch):
+    monkeypatch.setattr(planner, "_CROWDED", 8)
+    job = Job(monkeypatch)
+    job.run(range(100))
+    assert job.asked == len(layers.plans()) == 8
+    job.run([0, 0])
+    planner.entries.drop_routes()
+    job.asked = 0
+    job.run([0, 99])
+    assert job.asked == 2  # a tuned size is not taken for a new one
+    job.run([99] * 260)
+    assert [record.reason for record in layers.plans()].count("tuned") == 4
+    layers.configure(workspace="4MiB")  # a budget holds for every call
+    job.run(range(20))
+    assert len(layers.plans()) == 40
+
+
 def test_tuning_takes_a_twentieth_of_the_run_at_most(monkeypatch):
     job = Job(monkeypatch)
     job.run(size for size in range(400) for _ in range(5))  # each size recurs at once, and never again
