@@ -55,11 +55,11 @@ def direct_apply(function: type[torch.autograd.Function]) -> Any:
 
 def without_leaves(arguments: tuple[Any, ...]) -> Any:
     """Under saved-tensor hooks, as in checkpointing, torch 2.9 drops the gradient hooks of a leaf that a
-    Python function saved. A view is no leaf.
+    Python function saved. A view is no leaf, and this one keeps the strides of axes of size 1.
     """
     if not saves_through_hooks():
         return arguments
-    return [x.view_as(x) if isinstance(x, Tensor) and x.is_leaf and x.requires_grad else x for x in arguments]
+    return [x[...] if isinstance(x, Tensor) and x.is_leaf and x.requires_grad else x for x in arguments]
 
 
 def saves_through_hooks() -> bool:

@@ -164,7 +164,7 @@ def test_a_layer_that_torch_serves_best_is_its_namesake_until_something_changes(
     model, input = network(1), batch().requires_grad_()
 
     def node():
-        return [train_step(model, input).grad_fn.name() for _ in range(3)][-1]
+        return [type(train_step(model, input).grad_fn).__name__ for _ in range(3)][-1]
 
     assert node() == "ConvolutionBackward0"
     with monkeypatch.context() as patch:
@@ -185,7 +185,7 @@ def test_a_contiguous_batch_norm_launches_only_what_its_namesake_does(training):
         module = kind(64, device="cuda").train(training)
         for _ in range(3):
             with sim.counting() as counted:
-                node = train_step(module, input).grad_fn.name()
+                node = type(train_step(module, input).grad_fn)
         launches.append((node, counted.launches, counted.copies))
     assert launches[0] == launches[1]
 
