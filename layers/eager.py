@@ -14,36 +14,32 @@ from torch.utils._device import DeviceContext
 
 from . import native
 
-PLAIN = (Tensor, nn.Parameter)
+PLAIN = native.PLAIN
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def on_device(tensor: Any) -> bool:
     """Whether `tensor` is an ordinary CUDA tensor, with no compiler, tracer or transform looking on."""
-    return may_be_on_device(tensor) and native.signature(tensor) is not None
+    return tensor is not None and signature(tensor) is not None
 
 
-def may_be_on_device(tensor: Any) -> bool:
-    """The part of `on_device` that `native.signature` cannot tell, for a caller that takes one anyway."""
-    return (
-        not is_compiling()
-        and type(tensor) in PLAIN
-        and tensor.is_cuda
-        and native.load() is not None
-        and forward_ad._current_level < 0
-        and not (_is_torch_function_mode_enabled() and _function_mode_watches())
-    )
+def signature(*tensors: Any) -> bytes | None:
+    """`native.signature`, if each of `tensors` is `on_device` or None."""
+    if is_compiling() or forward_ad._current_level >= 0:
+        return None
+    found = native.signature(*tensors)
+    if found is not None and _is_torch_function_mode_enabled() and _function_mode_watches():
+        return None
+    return found
 
 
 def _function_mode_watches() -> bool:
     return not all(isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack())
 
 
-def backward_signature(*tensors: Tensor | None) -> bytes | None:
-    """None where a backward pass needs torch's ops, as it does to be differentiated in its turn."""
-    if torch.is_grad_enabled() or is_compiling() or forward_ad._current_level >= 0:
-        return None
-    return native.signature(*tensors)
+def suits_a_plan(signature: bytes | None) -> bool:
+    """False where a backward pass needs torch's ops, as it does to be differentiated in its turn."""
+    return signature is not None and not torch.is_grad_enabled()
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Any:

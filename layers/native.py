@@ -33,12 +33,20 @@ OTHER_DEVICE = 8
 
 NO_WORKSPACE = -1
 _MOST_TENSORS = 16
+PLAIN = torch.Tensor, torch.nn.Parameter
 
 # `launch(inputs)` or `launch(inputs, outputs)` queues a plan on the current stream, with a workspace borrowed
 # for the call. It returns the outputs, or else an integer: cuDNN's status, or NO_WORKSPACE.
 Launch = Callable[..., Any]
 
-signature: Callable[..., bytes | None]
+
+def _load_for_cuda(*tensors: Any) -> bytes | None:
+    """Stands for `signature` until a layer meets a CUDA tensor, since the CPU needs no library."""
+    wanted = type(tensors[0]) in PLAIN and tensors[0].is_cuda
+    return signature(*tensors) if wanted and load() is not None else None
+
+
+signature: Callable[..., bytes | None] = _load_for_cuda
 state: Callable[[tuple[Any, ...]], int]
 autocast: Callable[..., tuple[Any, ...]]
 looks_channels_last: Callable[[torch.Tensor], bool]
@@ -75,7 +83,7 @@ def load() -> Any:
         warnings.warn(f"binpool's layers will run as torch's own: {error}", RuntimeWarning, stacklevel=1)
         return None
     library.binpool_layers_open.restype = library.binpool_layers_launcher.restype = py_object
-    types = map(py_object, (torch.Tensor, torch.nn.Parameter, torch.OutOfMemoryError))
+    types = map(py_object, (*PLAIN, torch.OutOfMemoryError))
     signature, state, autocast, looks_channels_last, usage = library.binpool_layers_open(*types, word)
     return library
 

@@ -24,6 +24,7 @@ class _Passes(routes.Route):
         gradients = (self.input_gradient, input), (self.weight_gradient, weight)
         wanted = [problem for problem, tensor in gradients if self.records and tensor.requires_grad]
         super().__init__(site, key, [self.forward, *wanted])
+        self.tf32 = planner.uses_tf32() if self.forward.obeys_tf32 else None
 
     def is_laid_out(self, *tensors: Tensor) -> bool:
         return all(tensor.is_contiguous(memory_format=self.geometry.memory_format) for tensor in tensors)
@@ -35,12 +36,19 @@ class _Passes(routes.Route):
 def convolve(
     site: Site, input: Tensor, weight: Tensor, bias: Tensor | None, window: tuple[Any, ...]
 ) -> Tensor | None:
-    """The convolution of a batched input with the fields of a `Window`, or None if the call is torch's."""
-    signature = native.signature(input, weight, bias)
+    """The convolution with the fields of a `Window`. None unless the call is regular, and ours to plan."""
+    signature = eager.signature(input, weight, bias)
     if signature is None:
         return None
-    key = signature, window, planner.uses_tf32()
-    passes: Any = routes.find(site, key) or planner.overlook(site, key)
+    key = signature, window
+    try:
+        passes = routes.find(site, key)
+    except TypeError:  # a list among the fields
+        return None
+    if passes is None or (passes.tf32 is not None and passes.tf32 != planner.uses_tf32()):
+        if not _is_regular(input, window):
+            return None
+        passes = planner.overlook(site, key)
     if passes is not None and passes.direct:
         return torch.convolution(input, weight, bias, *window)
     if passes.casts if passes else torch.is_autocast_enabled("cuda"):
@@ -52,12 +60,14 @@ def convolve(
         passes = _Passes(site, key, geometry, input, weight)
     if passes.records:
         return _apply(input, weight, bias, passes)
-    return _forward(input, weight, bias, passes)
+    return _Convolution.forward(None, input, weight, bias, passes)
 
 
-def _forward(input: Tensor, weight: Tensor, bias: Tensor | None, passes: _Passes) -> Tensor:
-    inputs = (input, weight, bias) if passes.laid_out else (*passes.lay_out(input, weight), bias)
-    return planner.run(passes.forward, passes, inputs)[0]
+def _is_regular(input: Tensor, window: tuple[Any, ...]) -> bool:
+    """Whether the window has a number for each spatial axis of a batched input."""
+    stride, padding, dilation, _, output_padding, _ = window
+    parts = stride, padding, dilation, output_padding
+    return all(isinstance(part, tuple) and len(part) == input.dim() - 2 for part in parts)
 
 
 class _Convolution(torch.autograd.Function):
@@ -65,20 +75,22 @@ class _Convolution(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, passes: _Passes) -> Tensor:
-        ctx.save_for_backward(input, weight)
-        ctx.passes = passes
-        return _forward(input, weight, bias, passes)
+        if ctx is not None:
+            ctx.save_for_backward(input, weight)
+            ctx.passes = passes
+        inputs = (input, weight, bias) if passes.laid_out else (*passes.lay_out(input, weight), bias)
+        return planner.run(passes.forward, passes, inputs)[0]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         passes, wanted = ctx.passes, ctx.needs_input_grad
         inputs = *ctx.saved_tensors, gradient
-        signature = eager.backward_signature(*inputs)
+        signature = eager.signature(*inputs)
         if signature != passes.usual_backward:
             geometry = passes.geometry
             # A saved tensor can come back changed, through a saved-tensor hook or an assignment to `.data`.
             shapes = zip(inputs, passes.forward.shapes, strict=True)
-            if not signature or not all(
+            if not eager.suits_a_plan(signature) or not all(
                 eager.is_like(*pair, geometry.dtype, geometry.device) for pair in shapes
             ):
                 bias_shape = geometry.output[1:2] if geometry.has_bias else None

@@ -43,8 +43,6 @@ class Geometry:
             return None
         if input.dtype not in eager.FLOATS or not input.numel() or not weight.numel():
             return None
-        if any(len(part) != input.dim() - 2 for part in (*window[:3], window.output_padding)):
-            return None
         try:
             backend = torch._C._select_conv_backend(input, weight, bias, *window, None)
         except (RuntimeError, TypeError):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.nn import functional
 from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 
@@ -13,39 +15,35 @@ from ..planning import passes
 from ..planning.problem import Shape
 from ..planning.sites import Planned
 from .function import convolve
+from .geometry import Window
+
+_window_of = attrgetter(*Window._fields)
 
 
 def _run(
     layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None, padding: Shape, extra: Shape
 ) -> Tensor | None:
-    try:
-        window = (
-            tuple(layer.stride),
-            tuple(padding),
-            tuple(layer.dilation),
-            layer.transposed,
-            extra,
-            layer.groups,
-        )
-    except TypeError:  # models set these to bare integers after construction, which torch accepts
-        return None
-    axes = input.dim() - len(extra)
-    if axes == 2:
-        output = convolve(layer._site, input, weight, bias, window)
-    elif (
-        axes == 1 and (output := convolve(layer._site, input.unsqueeze(0), weight, bias, window)) is not None
-    ):
-        output = output.squeeze(0)
-    else:
-        return None
-    if passes.waiting and output is not None:
-        passes.returned(layer, output)
-    return output
+    window = (
+        tuple(layer.stride),
+        tuple(padding),
+        tuple(layer.dilation),
+        layer.transposed,
+        tuple(extra),
+        layer.groups,
+    )
+    batched = input.dim() == layer._spatial_dims + 2
+    output = convolve(layer._site, input if batched else input.unsqueeze(0), weight, bias, window)
+    return output if batched or output is None else output.squeeze(0)
 
 
 def _is_ours(layer: Any, input: Tensor) -> bool:
-    return 1 <= input.dim() - layer._spatial_dims <= 2 and not any(
-        isinstance(part, int) for part in (layer.stride, layer.dilation, layer.padding)
+    return (
+        eager.on_device(input)
+        and 1 <= input.dim() - layer._spatial_dims <= 2
+        # Models set these to bare integers after construction, which torch accepts.
+        and not (
+            isinstance(layer.stride, int) or isinstance(layer.dilation, int) or isinstance(layer.padding, int)
+        )
     )
 
 
@@ -54,19 +52,22 @@ class _Conv(Planned, _ConvNd):
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias  # a parametrization runs at each read
-        if eager.may_be_on_device(input):
-            padding = self.padding
-            if self.padding_mode == "zeros" and not isinstance(padding, str):
-                output = _run(self, input, weight, bias, padding, (0,) * self._spatial_dims)
-            else:
-                output = self._padded(input, weight, bias) if _is_ours(self, input) else None
-            if output is not None:
-                return output
-        elif eager.traced_inside(self, input):
-            return eager.as_leaf(self, input)
-        return self._conv_forward(input, weight, bias)
+        if is_compiling():
+            return self._conv_forward(input, weight, bias)
+        output = None
+        if self.padding_mode == "zeros":  # most calls need no preparing
+            output = convolve(self._site, input, weight, bias, _window_of(self))
+        if output is None and _is_ours(self, input):
+            output = self._prepared(input, weight, bias)
+        if output is None:
+            if eager.traced_inside(self, input):
+                return eager.as_leaf(self, input)
+            return self._conv_forward(input, weight, bias)
+        if passes.waiting:
+            passes.returned(self, output)
+        return output
 
-    def _padded(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    def _prepared(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         padding, none = self.padding, (0,) * self._spatial_dims
         if self.padding_mode != "zeros":
             input, padding = (
@@ -75,7 +76,7 @@ class _Conv(Planned, _ConvNd):
             )
         elif padding == "valid":
             padding = none
-        else:
+        elif isinstance(padding, str):
             if padding != "same" or set(self.stride) != {1}:
                 return None
             totals = [gap * (taps - 1) for gap, taps in zip(self.dilation, weight.shape[2:], strict=False)]
@@ -89,12 +90,13 @@ class _ConvTranspose(Planned, _ConvTransposeNd):
     _spatial_dims: int
 
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        ours = eager.may_be_on_device(input) and _is_ours(self, input)
-        if ours and self.padding_mode == "zeros" and isinstance(self.padding, tuple):
+        if _is_ours(self, input) and self.padding_mode == "zeros" and isinstance(self.padding, tuple):
             axes: Any = (self.stride, self.padding, self.kernel_size, self._spatial_dims, self.dilation)
             extra = self._output_padding(input, output_size, *axes)
             output = _run(self, input, self.weight, self.bias, self.padding, tuple(extra))
             if output is not None:
+                if passes.waiting:
+                    passes.returned(self, output)
                 return output
         elif eager.traced_inside(self, input):
             return eager.as_leaf(self, input, output_size)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import eager, native
+from .. import eager
 from ..planning import planner, routes
 from ..planning.sites import Site
 from .geometry import Fusion, Geometry, statistics_dtype
@@ -27,7 +27,7 @@ def describe(
     site: Site, input: Tensor, residual: Any, per_channel: tuple[Any, ...], eps: float, fusion: Fusion
 ) -> Passes | None:
     """The passes of a call, fused if cuDNN has such a graph at all. None if the call is torch's."""
-    signature = native.signature(input, residual if fusion == "add relu" else None, *per_channel)
+    signature = eager.signature(input, residual if fusion == "add relu" else None, *per_channel)
     if signature is None:
         return None
     # torch's node saves other tensors than ours, so under checkpointing the geometry alone must choose.
@@ -95,11 +95,15 @@ class _BatchNorm(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         passes, wanted = ctx.passes, ctx.needs_input_grad
         inputs = gradient, *ctx.saved_tensors
-        signature = eager.backward_signature(*inputs)
+        signature = eager.signature(*inputs)
         if signature == passes.usual_backward:
             results = planner.run(passes.backward, passes, inputs)
         # torch's kernel reads a broadcast gradient with no copy.
-        elif signature and _as_described(passes.geometry, inputs) and 0 not in gradient.stride():
+        elif (
+            eager.suits_a_plan(signature)
+            and _as_described(passes.geometry, inputs)
+            and 0 not in gradient.stride()
+        ):
             if gradient.stride() == inputs[1].stride() == passes.backward.strides:
                 passes.usual_backward = signature
             gradient, input = _laid_out(gradient, passes), _laid_out(inputs[1], passes)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
@@ -44,7 +45,7 @@ class _Norm(Planned, LoadsOlderCheckpoints):
             if self.momentum is None:
                 momentum = 1.0 / float(count)
         per_channel, found = (weight, bias, mean, variance), None
-        if training and eager.may_be_on_device(input):
+        if training and not is_compiling():
             if loans.lent:
                 loans.recall(self)
             fusion = _fusion(input, residual) if relu else ""
@@ -92,7 +93,7 @@ def _fusion(input: Tensor, residual: Any) -> Fusion:
 
 class _PlainNorm(_Norm, _BatchNorm):
     def forward(self, input: Tensor) -> Tensor:
-        if eager.may_be_on_device(input):
+        if not is_compiling() and type(input) in eager.PLAIN and input.is_cuda:
             return self._normalise(input)
         return eager.as_leaf(self, input) if eager.traced_inside(self, input) else super().forward(input)
 

@@ -26,6 +26,7 @@ class Route:
         self.entries: dict[Problem, Entry] = {}  # those behind the shortcuts
         self._on_torch = dict.fromkeys(needed, False)
         self.direct = not needed  # the layer may call torch as its namesake does, autograd node and all
+        self.tf32: bool | None = None  # the setting that it holds for, if that matters
         self._calls_left = calls  # until it lapses, and its resting entries wake
         if len(site.shortcuts) >= _MOST_ROUTES:
             drop(site)
