@@ -13,13 +13,16 @@ namespace {
 thread_local int last_device = 0;  // where this thread's last free was found
 
 // torch numbers its own streams 0 or odd; an external stream's number is its handle.
-Stream describe(c10::cuda::CUDAStream stream) {
-  return {stream.stream(), stream.device_index(), stream.id() == 0 || (stream.id() & 1)};
+inline Stream describe(c10::cuda::CUDAStream stream) {
+  return {stream.id() ? stream.stream() : nullptr, stream.device_index(),
+          stream.id() == 0 || (stream.id() & 1)};
 }
 
-Stream current_stream() {
+__attribute__((noinline)) void raise_cuda_error(cudaError_t error) { C10_CUDA_CHECK(error); }
+
+inline Stream current_stream() {
   c10::DeviceIndex device = 0;
-  C10_CUDA_CHECK(c10::cuda::GetDevice(&device));
+  if (cudaError_t error = c10::cuda::GetDevice(&device)) raise_cuda_error(error);  // the macro costs 8 ns
   return describe(c10::cuda::getCurrentCUDAStream(device));
 }
 
@@ -38,19 +41,31 @@ __attribute__((noinline)) void tell_tools(void* pointer, int64_t change, int dev
   }
 }
 
-// Returns the size that was asked for, or 0 if no core owns `pointer`.
-size_t free_in_core(void* pointer) {
-  int& device = last_device;
-  auto free_on = [&](int candidate) {
-    Core* core = existing_core(candidate);
-    return core ? core->free(reinterpret_cast<Address>(pointer)) : 0;
-  };
-  size_t size = free_on(device);
-  for (int candidate = 0, tried = device; !size && candidate < state().device_count; ++candidate) {
-    if (candidate != tried && (size = free_on(candidate))) device = candidate;
-  }
+void* announce(void* pointer, size_t size, Stream stream) {
+  if (tools_watch()) tell_tools(pointer, round_up(size, kAlignment), stream.device);
+  return pointer;
+}
+
+size_t free_on(int device, void* pointer) {
+  Core* core = existing_core(device);
+  size_t size = core ? core->free(reinterpret_cast<Address>(pointer)) : 0;
   if (size && tools_watch()) tell_tools(pointer, -int64_t(round_up(size, kAlignment)), device);
   return size;
+}
+
+__attribute__((noinline)) size_t free_on_any(void* pointer) {
+  int& device = last_device;
+  size_t size = free_on(device, pointer);
+  for (int candidate = 0, tried = device; !size && candidate < state().device_count; ++candidate) {
+    if (candidate != tried && (size = free_on(candidate, pointer))) device = candidate;
+  }
+  return size;
+}
+
+// Returns the size that was asked for, or 0 if no core owns `pointer`.
+inline size_t free_in_core(void* pointer) {
+  int device = only_device.load(std::memory_order_relaxed);
+  return device >= 0 ? free_on(device, pointer) : free_on_any(pointer);
 }
 
 void run_free_memory_callbacks() {
@@ -62,7 +77,7 @@ void run_free_memory_callbacks() {
 
 // The fast path.
 
-c10::DataPtr Adapter::allocate(size_t size) {
+__attribute__((flatten)) c10::DataPtr Adapter::allocate(size_t size) {
   Stream stream = current_stream();
   return own(serve(size, stream), stream.device);
 }
@@ -80,17 +95,16 @@ inline void* Adapter::serve(size_t size, Stream stream) {
 inline void* Adapter::serve_from_core(size_t size, Stream stream) {
   Status status;
   auto* pointer = reinterpret_cast<void*>(core_of(stream.device).allocate(size, stream, status));
-  if (!pointer) return serve_after_refusal(size, stream, status);
-  if (tools_watch()) tell_tools(pointer, round_up(size, kAlignment), stream.device);
-  return pointer;
+  return pointer ? announce(pointer, size, stream) : serve_after_refusal(size, stream, status);
 }
 
 void Adapter::raw_delete(void* pointer) {
   if (!pointer) return;
-  if (!detours.load(std::memory_order_relaxed)) {
-    if (!free_in_core(pointer)) release_foreign(pointer);
-    return;
-  }
+  if (detours.load(std::memory_order_relaxed)) return release_with_detours(pointer);
+  if (!free_in_core(pointer)) release_foreign(pointer);
+}
+
+__attribute__((noinline)) void Adapter::release_with_detours(void* pointer) {
   History::Stack stack(History::Level::ALL);
   if (size_t size = free_in_core(pointer)) {
     Caps::of_thread().refund(size);
@@ -99,7 +113,7 @@ void Adapter::raw_delete(void* pointer) {
   }
 }
 
-void Adapter::deleter(void* pointer) noexcept {
+__attribute__((flatten)) void Adapter::deleter(void* pointer) noexcept {
   try {
     adapter->raw_delete(pointer);
   } catch (const std::exception& error) {
@@ -116,6 +130,26 @@ void* Adapter::raw_alloc_with_stream(size_t size, cudaStream_t handle) {
   return serve(size, current.handle == handle ? current : Stream{handle, current.device, false});
 }
 
+#ifdef TORCH_HAS_ALLOCATE_AT
+c10::DataPtr Adapter::allocateWithAddress(size_t size, void* address) {
+  Stream stream = current_stream();
+  if (!size || !caching_ || routed(stream)) {
+    return own(original_.allocateWithAddress(size, address).release_context(), stream.device);
+  }
+  auto wanted = reinterpret_cast<Address>(address);
+  TORCH_CHECK(wanted % kAlignment == 0, "The address ", address, " must be aligned to ", kAlignment,
+              " bytes");
+  Caps::of_thread().admit(size);
+  if (listening()) ask_listeners_for_sites();
+  History::Stack stack(History::Level::STATE);
+  Status status;
+  TORCH_CHECK(core_of(stream.device).allocate_at(wanted, size, stream, status),
+              "Could not allocate CUDA storage at exact address ", address, ": ", status.message);
+  Caps::of_thread().charge(size);
+  return own(announce(address, size, stream), stream.device);
+}
+#endif
+
 void Adapter::recordStream(const c10::DataPtr& data, c10::cuda::CUDAStream stream) {
   if (!data.get() || data.get_deleter() != deleter) return;
   void* pointer = data.get_context();
@@ -127,6 +161,7 @@ void Adapter::recordStream(const c10::DataPtr& data, c10::cuda::CUDAStream strea
 }
 
 __attribute__((noinline)) void* Adapter::serve_with_detours(size_t size, Stream stream) {
+  refuse_late_registration();
   Caps& caps = Caps::of_thread();
   caps.admit(size);
   if (!caching_) return serve_uncached(size, stream);
@@ -161,8 +196,7 @@ __attribute__((noinline)) void* Adapter::serve_after_refusal(size_t size, Stream
     trim_original();
     status.code = Status::kOk;
     if (auto* pointer = reinterpret_cast<void*>(core_of(stream.device).allocate(size, stream, status))) {
-      if (tools_watch()) tell_tools(pointer, round_up(size, kAlignment), stream.device);
-      return pointer;
+      return announce(pointer, size, stream);
     }
     if (status.code != Status::kOutOfMemory) raise_unless_ok(status);
     if (void* pointer = pools_lend_ ? try_original(size, stream) : nullptr) return pointer;
@@ -183,11 +217,16 @@ void Adapter::raise_out_of_memory(size_t size, Stream stream) {
   }
   c10::reportOutOfMemoryToProfiler(size, shortage.live, shortage.live + shortage.idle + shortage.pending,
                                    c10::Device(c10::kCUDA, stream.device));
+  // torch has a count and observers of their own for what throw_on_cudamalloc_oom refuses.
+  size_t rejecting = rejection_limit(stream.device);
+  bool rejected = rejecting == shortage.limit && size > less(rejecting, shortage.live);
+  rejections_[stream.device] += rejected;
   std::unique_lock lock(mutex_);
-  auto observers = observers_;
+  auto observers = rejected ? rejection_observers_ : observers_;
   lock.unlock();
   for (const auto& observer : observers) {
-    observer(stream.device, size, std::min(shortage.total, shortage.limit), shortage.free);
+    rejected ? observer(stream.device, size, shortage.live, shortage.total)
+             : observer(stream.device, size, std::min(shortage.total, shortage.limit), shortage.free);
   }
   C10_THROW_ERROR(OutOfMemoryError, message);
 }

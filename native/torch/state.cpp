@@ -8,7 +8,7 @@ namespace {
 
 struct Broadcast final : Observer {
   void on(const Event& event) override {
-    if (!event.guest) history().on(event);  // torch keeps its own
+    if (!event.guest) history().on(event);  // a guest's entries come whole, from pools.cpp
     tell_listeners(event);
   }
 } broadcast;
@@ -20,14 +20,16 @@ State& state() {
   return *instance;
 }
 
-Core& make_core(int device) {
+__attribute__((noinline)) Core& make_core(int device) {
   State& shared = state();
   TORCH_CHECK(device >= 0 && device < shared.device_count, "Invalid device argument ", device,
               ": did you call init?");
   std::lock_guard lock(shared.mutex);
   if (!cores[device]) {
     Core* core = binpool_create(device, &shared.options);
+    core->ask_before_using_pages(reason_against_pages);
     if (shared.watchers) core->observe(&broadcast);
+    only_device = shared.core_count++ ? -1 : device;
     cores[device] = core;
   }
   return *cores[device];

@@ -17,9 +17,10 @@ namespace torch_alloc = c10::cuda::CUDACachingAllocator;
 struct State {
   Options options;
   torch_alloc::CUDAAllocator* original = nullptr;  // serves private pools
+  void (*warn)(const char*) = nullptr;             // gives a Python warning, so takes the GIL
   std::atomic<int> device_count{0};
   std::mutex mutex;
-  int watchers = 0;
+  int watchers = 0, core_count = 0;
 };
 
 State& state();
@@ -27,6 +28,7 @@ State& state();
 // How many reasons there are to leave the fast path: caps, open pools, watchers, caching turned off.
 inline std::atomic<int> detours{0};
 inline std::atomic<Core*> cores[kMaxDevices];
+inline std::atomic<int> only_device{-1};  // while just one has a core
 
 inline Core* existing_core(int device) { return cores[device].load(std::memory_order_acquire); }
 Core& make_core(int device);
@@ -46,6 +48,11 @@ void each_core(Visit visit) {
 
 // Events flow to the history and the listeners while anyone watches. Calls nest.
 void watch_events(bool on);
+
+// settings.cpp
+const char* reason_against_pages();
+void note_new_tracker();
+void refuse_late_registration();
 
 void raise_unless_ok(const Status& status);
 

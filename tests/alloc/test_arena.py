@@ -11,17 +11,9 @@ from cuda.bindings import driver
 
 from binpool import alloc
 from binpool.tools import sim
-from support.memory import GIB, KIB, MIB, assert_books_right, block, extent, overlap
+from support.memory import GIB, KIB, MIB, block, extent, nothing_unsafe, overlap  # noqa: F401
 
 pytestmark = pytest.mark.device(memory="1GiB", fresh=True)
-
-
-@pytest.fixture(autouse=True)
-def nothing_unsafe():
-    yield
-    if alloc.installed():
-        assert_books_right()
-    assert sim.counters().unsafe_unmaps == 0
 
 
 def test_a_block_returns_to_its_own_stream_with_no_driver_call():
@@ -54,7 +46,7 @@ def test_at_the_limit_only_the_pages_needed_are_moved():
     del tensors[1:9:2]
     with sim.counting() as counted:
         tensors.append(block(120 * MIB))
-    assert 0 < counted.handles_unmapped * 2 * MIB <= 120 * MIB and not counted.calls["cuMemRelease"]
+    assert 0 < alloc.stats().pages_moved * 2 * MIB <= 120 * MIB and not counted.calls["cuMemRelease"]
 
 
 def test_with_room_the_allocator_never_waits():

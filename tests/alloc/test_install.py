@@ -1,12 +1,13 @@
 """Options, and each way that installing can fail."""
 
+import ctypes
 import os
 
 import pytest
 import torch
 
 from binpool import alloc
-from binpool.alloc import adapter, options
+from binpool.alloc import adapter, options, toolchain
 from support.children import in_fork, run_script
 from support.memory import GIB, MIB, block
 
@@ -51,7 +52,8 @@ def test_a_scripts_own_options_go_over_the_launchers():
 
 
 def test_installing_after_cuda_was_used():
-    assert "before the first CUDA tensor" in refusal(lambda: (block(1), alloc.install()))
+    message = refusal(lambda: (block(1), alloc.install()))
+    assert "before the first CUDA tensor" in message and "restart the kernel" in message
 
 
 def test_statistics_before_installing():
@@ -145,8 +147,13 @@ def test_variables_fill_in_what_keywords_leave_out():
         options.resolve({}, {"BINPOOL_LIMT": "1G", "BINPOOL_CACHE_DIR": "here"})
 
 
-def test_memory_that_nccl_registers_never_moves():
-    hooked = {"TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK": "1"}
-    assert options.resolve({}, hooked).backing == "malloc"
-    with pytest.raises(ValueError, match='backing="malloc"'):
-        options.resolve({"backing": "pages"}, hooked)
+@pytest.mark.parametrize("kept", [0, 0.01, 0.5, 0.9999])
+def test_a_cached_library_that_was_cut_short_is_built_again(kept, tmp_path, monkeypatch):
+    monkeypatch.setenv("BINPOOL_CACHE_DIR", str(tmp_path))
+    (source := tmp_path / "answer.cpp").write_text('extern "C" int answer() { return 42; }')
+    library = toolchain.build_library("answer.so", [source], [])
+    built, whole = library.stat().st_mtime_ns, library.read_bytes()
+    assert toolchain.build_library("answer.so", [source], []).stat().st_mtime_ns == built
+    library.write_bytes(whole[: int(kept * len(whole))])
+    assert toolchain.build_library("answer.so", [source], []).stat().st_size == len(whole)
+    assert ctypes.CDLL(library).answer() == 42

@@ -24,6 +24,8 @@ def test_the_demo_shows_plans_and_bins_and_no_loss_that_is_not_real(tmp_path):
     assert "layer4.1.conv2" in shown and "cudnn engine" in shown and "policy cub" in shown
     assert ("on simulated (h100)" in shown) == ("dry run" in shown) == ("loss went" not in shown)
     assert ("dry run" in shown) == sim.active()
+    plans = shown[: shown.index("binpool on GPU")].splitlines()
+    assert max(map(len, plans)) <= 80 and sum("forward" in line for line in plans) == 16  # of 40 layers
 
 
 def test_with_real_values_the_demo_learns(tmp_path):
@@ -41,3 +43,5 @@ def test_the_latency_benchmark_measures_both_allocators(tmp_path):
     result = json.loads(binpool(tmp_path, "bench", "latency", "--rounds", "1", "--json", statuses=(0, 1)))
     assert [row["live_blocks"] for row in result["rows"]] == [16, 1000, 100_000]
     assert all(row["torch_ns"] > 0 and row["binpool_ns"] > 0 for row in result["rows"])
+    assert [row["fragments"] for row in result["slow_paths"]] == [1000, 100_000] * 4
+    assert all(row["torch_us"] > 0 and row["binpool_us"] > 0 for row in result["slow_paths"])
