@@ -28,11 +28,11 @@ class Route:
         self.direct = not needed  # the layer may call torch as its namesake does, autograd node and all
         self.tf32: bool | None = None  # the setting that it holds for, if that matters
         self._calls_left = calls  # until it lapses, and its resting entries wake
-        if len(site.shortcuts) >= _MOST_ROUTES:
+        if len(site.routes) >= _MOST_ROUTES:
             drop(site)
-            if 2 * len(site.shortcuts) > _MOST_ROUTES:
-                site.shortcuts = {}
-        site.shortcuts[key] = self
+            if 2 * len(site.routes) > _MOST_ROUTES:
+                site.routes = {}
+        site.routes[key] = self
 
     def learn(self, problem: Problem, entry: Entry, key: tuple[Any, ...], call: Call) -> None:
         """Repeat `call` for `problem` from now on, if it may be repeated."""
@@ -48,7 +48,7 @@ class Route:
 
 def find(site: Site, key: Any) -> Any:
     """Count a call, and return its route. None if the caller must make one."""
-    route = site.shortcuts.get(key)
+    route = site.routes.get(key)
     if route is not None:
         route._calls_left -= 1
         if route._calls_left <= 0:
@@ -59,11 +59,11 @@ def find(site: Site, key: Any) -> Any:
 
 
 def of(site: Site) -> list[Route]:
-    return list(filter(None, list(site.shortcuts.values())))
+    return list(filter(None, list(site.routes.values())))
 
 
 def is_new(site: Site, key: Any) -> bool:
-    return key not in site.shortcuts
+    return key not in site.routes
 
 
 def drop(site: Site) -> None:
@@ -73,5 +73,5 @@ def drop(site: Site) -> None:
     """
     for route in of(site):
         route.shortcuts = {}
-    known = list(site.shortcuts.items())
-    site.shortcuts = {key: None for key, route in known if route is None or route._on_torch}
+    known = list(site.routes.items())
+    site.routes = {key: None for key, route in known if route is None or route._on_torch}

@@ -17,9 +17,7 @@ class Site:
     def __init__(self, kind: str, name: str | None = None) -> None:
         self.kind, self.name, self.number = kind, name, next(_numbers)
         self.entries: dict[tuple[Any, ...], Any] = {}
-        self.shortcuts: dict[
-            tuple[Any, ...], Any
-        ] = {}  # by problem and state: the call that `run` would make
+        self.routes: dict[Any, Any] = {}  # by kind of call: see `routes`
         self.finished: set[str] = set()  # the kinds of pass that it has been through
 
     def __str__(self) -> str:

@@ -29,6 +29,7 @@ from ..console import progress
 from ..launch import device_label
 
 _WARM_UP_STEPS = 4
+_STEPS_IN_A_TURN = 3
 _ADAM_STEPS = 10
 _SPARE = 64 << 20
 
@@ -94,15 +95,17 @@ class Job:
         }
 
     def time(self) -> tuple[float, float | None]:
-        """The host's time to queue a step, and the time of a step on the device."""
+        """The host's least time to queue a step, and the time of a step on the device."""
         simulated = simulation.simulated()
         clock = time.process_time if simulated else time.perf_counter  # a GPU's driver has busy threads
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         self.step()  # warms the caches that the other contenders used
-        torch.cuda.synchronize()
-        started = clock()
-        self.step()
-        host = clock() - started
+        host = math.inf
+        for _ in range(_STEPS_IN_A_TURN):
+            torch.cuda.synchronize()
+            started = clock()
+            self.step()
+            host = min(host, clock() - started)
         if simulated:
             return host, None
         start.record()  # behind that step, so that the host is ahead, as it is in training

@@ -25,7 +25,7 @@ def command(
         Layout, typer.Option(help="The memory format of the model and its input.")
     ] = Layout.both,
     batch_size: Annotated[int, typer.Option(min=2, help="Images of 224 x 224 in a step.")] = 128,
-    rounds: Annotated[int, typer.Option(min=1, help="Timed steps of each contender, taken in turn.")] = 100,
+    rounds: Annotated[int, typer.Option(min=1, help="Turns in which each contender is timed.")] = 30,
     simulate: Annotated[
         bool, typer.Option("--simulate", help="Use the simulator even if there is a GPU.")
     ] = False,
