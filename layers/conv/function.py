@@ -8,20 +8,23 @@ import torch
 from torch import Tensor
 
 from .. import eager, native
-from ..planning import planner
+from ..planning import planner, routes
 from ..planning.sites import Site
 from .geometry import Geometry, Window
 from .problems import Forward, InputGradient, WeightGradient
 
-_known = eager.Memo()
 
-
-class _Passes:
-    def __init__(self, geometry: Geometry, input: Tensor, weight: Tensor) -> None:
+class _Passes(routes.Route):
+    def __init__(self, site: Site, key: Any, geometry: Geometry, input: Tensor, weight: Tensor) -> None:
         self.geometry, self.forward = geometry, Forward(geometry)
         self.input_gradient, self.weight_gradient = InputGradient(geometry), WeightGradient(geometry)
+        self.casts, self.records = torch.is_autocast_enabled("cuda"), torch.is_grad_enabled()
         self.laid_out = self.is_laid_out(input, weight)
         self.usual_backward = b""  # the signature of an input, weight and gradient that need no copy
+        gradients = (self.input_gradient, input), (self.weight_gradient, weight)
+        wanted = [problem for problem, tensor in gradients if self.records and tensor.requires_grad]
+        super().__init__(site, key, [self.forward, *wanted])
+        self.tf32 = planner.uses_tf32() if self.forward.obeys_tf32 else None
 
     def is_laid_out(self, *tensors: Tensor) -> bool:
         return all(tensor.is_contiguous(memory_format=self.geometry.memory_format) for tensor in tensors)
@@ -33,60 +36,73 @@ class _Passes:
 def convolve(
     site: Site, input: Tensor, weight: Tensor, bias: Tensor | None, window: tuple[Any, ...]
 ) -> Tensor | None:
-    """The convolution of a batched input with the fields of a `Window`, or None if the call is torch's."""
-    if torch.is_autocast_enabled("cuda"):
-        input, weight, bias = native.autocast(input), native.autocast(weight), native.autocast(bias)
-    signature = native.signature(input, weight, bias)
-    passes = _known.get((signature, window))
+    """The convolution with the fields of a `Window`. None unless the call is regular, and ours to plan."""
+    signature = eager.signature(input, weight, bias)
+    if signature is None:
+        return None
+    key = signature, window
+    try:
+        passes = routes.find(site, key)
+    except TypeError:  # a list among the fields
+        return None
+    if passes is None or (passes.tf32 is not None and passes.tf32 != planner.uses_tf32()):
+        if not _is_regular(input, window):
+            return None
+        passes = planner.overlook(site, key)
+    if passes is not None and passes.direct:
+        return torch.convolution(input, weight, bias, *window)
+    if passes.casts if passes else torch.is_autocast_enabled("cuda"):
+        input, weight, bias = native.autocast(input, weight, bias)
     if passes is None:
-        geometry = None if signature is None else Geometry.of(input, weight, bias, Window(*window))
+        geometry = Geometry.of(input, weight, bias, Window(*window))
         if geometry is None:
             return None
-        passes = _known.keep((signature, window), _Passes(geometry, input, weight))
-    if torch.is_grad_enabled():
-        return _apply(input, weight, bias, passes, site)
-    return _forward(input, weight, bias, passes, site)
+        passes = _Passes(site, key, geometry, input, weight)
+    if passes.records:
+        return _apply(input, weight, bias, passes)
+    return _Convolution.forward(None, input, weight, bias, passes)
 
 
-def _forward(input: Tensor, weight: Tensor, bias: Tensor | None, passes: _Passes, site: Site) -> Tensor:
-    inputs = (input, weight, bias) if passes.laid_out else (*passes.lay_out(input, weight), bias)
-    return planner.run(passes.forward, site, inputs)[0]
+def _is_regular(input: Tensor, window: tuple[Any, ...]) -> bool:
+    """Whether the window has a number for each spatial axis of a batched input."""
+    stride, padding, dilation, _, output_padding, _ = window
+    parts = stride, padding, dilation, output_padding
+    return all(isinstance(part, tuple) and len(part) == input.dim() - 2 for part in parts)
 
 
 class _Convolution(torch.autograd.Function):
-    """Saves what torch's convolution saves, whichever plan runs."""
+    """Saves what torch's convolution saves, so a recomputation may use either, whichever plan runs."""
 
     @staticmethod
-    def forward(
-        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, passes: _Passes, site: Site
-    ) -> Tensor:
-        ctx.save_for_backward(input, weight)
-        ctx.call = passes, site
-        return _forward(input, weight, bias, passes, site)
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, passes: _Passes) -> Tensor:
+        if ctx is not None:
+            ctx.save_for_backward(input, weight)
+            ctx.passes = passes
+        inputs = (input, weight, bias) if passes.laid_out else (*passes.lay_out(input, weight), bias)
+        return planner.run(passes.forward, passes, inputs)[0]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (passes, site), wanted = ctx.call, ctx.needs_input_grad
+        passes, wanted = ctx.passes, ctx.needs_input_grad
         inputs = *ctx.saved_tensors, gradient
-        signature = eager.backward_signature(*inputs)
+        signature = eager.signature(*inputs)
         if signature != passes.usual_backward:
             geometry = passes.geometry
             # A saved tensor can come back changed, through a saved-tensor hook or an assignment to `.data`.
             shapes = zip(inputs, passes.forward.shapes, strict=True)
-            if not signature or not all(
+            if not eager.suits_a_plan(signature) or not all(
                 eager.is_like(*pair, geometry.dtype, geometry.device) for pair in shapes
             ):
                 bias_shape = geometry.output[1:2] if geometry.has_bias else None
                 backward = torch.ops.aten.convolution_backward.default
-                return *backward(gradient, *inputs[:2], bias_shape, *geometry.window, wanted[:3]), None, None
+                return *backward(gradient, *inputs[:2], bias_shape, *geometry.window, wanted[:3]), None
             if passes.is_laid_out(*inputs):
                 passes.usual_backward = signature
             inputs = passes.lay_out(*inputs)
         return (
-            planner.run(passes.input_gradient, site, inputs)[0] if wanted[0] else None,
-            planner.run(passes.weight_gradient, site, inputs)[0] if wanted[1] else None,
+            planner.run(passes.input_gradient, passes, inputs)[0] if wanted[0] else None,
+            planner.run(passes.weight_gradient, passes, inputs)[0] if wanted[1] else None,
             inputs[2].sum([0, *range(2, gradient.dim())]) if wanted[2] else None,
-            None,
             None,
         )
 

@@ -29,7 +29,7 @@ class PlanRecord:
     workspace_bytes: int
     budget_bytes: int | None  # None until it is tuned
     seconds: float | None  # None where nothing was timed
-    checked: bool  # a cuDNN plan whose numbers were compared with float64
+    checked: bool  # a cuDNN plan whose numbers were compared with float64 and with torch's
     reason: str
 
 
@@ -41,7 +41,7 @@ class Plans(list[PlanRecord]):
 
 
 def _record(layer: str, entry: Entry) -> PlanRecord:
-    plan = next(iter(entry.ladder), None)
+    plan = next(iter(entry.ladder), entry.stopgap)
     flags = " tf32" * entry.flags.tf32 + " deterministic" * entry.flags.deterministic
     return PlanRecord(
         layer=layer,
@@ -67,7 +67,10 @@ def plans() -> Plans:
 
 
 def tune() -> None:
-    """Choose now, with no limit on time, for every shape that the layers have met and not tuned."""
+    """Choose now, with no limit on time, for every shape in `plans()` that is not tuned.
+
+    It is also the only time that cuDNN is tried for a contiguous batch norm.
+    """
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("layers.tune() cannot run during a CUDA graph capture. Call it before.")
     planner.tune_now()

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 from binpool import layers
 from binpool.layers.norm import masks, problems
@@ -95,17 +96,39 @@ def test_what_cudnn_is_not_given_runs_on_torch(kind, make, reason):
     assert all(record.plan == "torch" and reason in record.reason for record in layers.plans())
 
 
-def test_with_a_timer_contiguous_input_is_a_candidate_too(clock):
-    clock.seconds = lambda name: 2e-3 if name == "torch" else 1e-3
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tuner, "_MOST_COMPILED", 1)
-        assert_like_torch(trained(nn.BatchNorm2d(8)), images().contiguous())
+def test_contiguous_input_is_tuned_only_on_request(clock, monkeypatch):
+    monkeypatch.setattr(tuner, "_MOST_COMPILED", 1)
+    module, input = trained(nn.BatchNorm2d(8)), images().contiguous()
+    reference = copy.deepcopy(module)
+    output = assert_like_torch(module, input, reference=reference, passes=3)["output"]
+    assert not clock.timed and all("layers.tune()" in record.reason for record in layers.plans())
+    assert output.grad_fn.name() == nn.BatchNorm2d(8).cuda()(input.cuda()).grad_fn.name()
+    layers.tune()
+    assert_like_torch(module, input, reference=reference, passes=1)
     assert on_cudnn()
 
 
 @pytest.mark.parametrize("view", [lambda x: x[:, :, ::2], lambda x: x.transpose(2, 3), lambda x: x[:0]])
 def test_strided_and_empty_input(view):
     assert_like_torch(trained(nn.BatchNorm2d(8)), view(images().cuda()))
+
+
+def test_tensors_are_read_as_the_namesake_reads_them():
+    def parametrized(module):
+        nn.utils.parametrize.register_parametrization(module, "weight", nn.Softplus())
+
+    def pruned(module):
+        prune.custom_from_mask(module, "weight", torch.arange(8, device="cuda") % 2)
+
+    def shadowed(module):
+        vars(module)["bias"] = torch.full([8], 3.0, device="cuda")
+
+    for change in (parametrized, pruned, shadowed):
+        theirs = trained(nn.BatchNorm2d(8)).cuda()
+        ours, input = layers.convert(copy.deepcopy(theirs)), images().contiguous().cuda()
+        change(theirs)
+        change(ours)
+        assert distance(ours(input), theirs(input)) < 1e-5
 
 
 @pytest.mark.parametrize("track", [True, False])

@@ -1,7 +1,7 @@
 """The measurements of `binpool bench layers`, printed as JSON.
 
-Each contender has its own process, because torch remembers its cuDNN plan for a shape, whether it came from
-benchmark mode or from a cap. All run on binpool's allocator, so that only the layers differ.
+Each contender has its own process, because torch remembers its cuDNN plan for a shape, whether or not it came
+from benchmark mode. All run on binpool's allocator, so that only the layers differ.
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ from __future__ import annotations
 import json
 import math
 import multiprocessing
-import os
 import statistics
 import sys
 import time
@@ -17,17 +16,20 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from operator import truediv
 from typing import Any
 
 import torch
 
 from binpool import alloc, layers
+from binpool.alloc import simulation
 
 from .. import models
 from ..console import progress
 from ..launch import device_label
 
 _WARM_UP_STEPS = 4
+_STEPS_IN_A_TURN = 3
 _ADAM_STEPS = 10
 _SPARE = 64 << 20
 
@@ -93,15 +95,17 @@ class Job:
         }
 
     def time(self) -> tuple[float, float | None]:
-        """The host's time to queue a step, and the time of a step on the device."""
-        simulated = "BINPOOL_SIMULATE" in os.environ
+        """The host's least time to queue a step, and the time of a step on the device."""
+        simulated = simulation.simulated()
         clock = time.process_time if simulated else time.perf_counter  # a GPU's driver has busy threads
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         self.step()  # warms the caches that the other contenders used
-        torch.cuda.synchronize()
-        started = clock()
-        self.step()
-        host = clock() - started
+        host = math.inf
+        for _ in range(_STEPS_IN_A_TURN):
+            torch.cuda.synchronize()
+            started = clock()
+            self.step()
+            host = min(host, clock() - started)
         if simulated:
             return host, None
         start.record()  # behind that step, so that the host is ahead, as it is in training
@@ -150,9 +154,11 @@ def _race(layout: str, batch_size: int, rounds: int, bar: Any) -> dict[str, Any]
                 sys.exit(f"{len(chosen)} copies of ResNet-50 do not fit on this card. Lower --batch-size.")
         turns = bar.track(range(rounds), description=f"{layout}: timing")
         times = [{name: job("time") for name, job in jobs.items()} for _ in turns]
+    # A machine's speed drifts by more than the contenders differ, so each is compared within its own round.
+    peer = [turn["torch"][0] for turn in times]
     for name, figures in results.items():
         host, step = zip(*(turn[name] for turn in times), strict=True)
-        figures["host_seconds"] = statistics.median(host)
+        figures["host_seconds"] = statistics.median(peer) * statistics.median(map(truediv, host, peer))
         figures["step_seconds"] = None if step[0] is None else statistics.median(step)
     return {"layout": layout, "contenders": results, "tight_card": _tight_card(layout, batch_size)}
 
