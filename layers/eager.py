@@ -6,53 +6,60 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C import _is_torch_function_mode_enabled
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
 from . import native
 
-PLAIN = (Tensor, nn.Parameter)
+PLAIN = native.PLAIN
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def on_device(tensor: Any) -> bool:
     """Whether `tensor` is an ordinary CUDA tensor, with no compiler, tracer or transform looking on."""
-    return (
-        not torch.compiler.is_compiling()
-        and type(tensor) in PLAIN
-        and tensor.is_cuda
-        and native.load() is not None
-        and native.signature(tensor) is not None
-        and forward_ad._current_level < 0
-        and not (torch._C._is_torch_function_mode_enabled() and _function_mode_watches())
-    )
+    return tensor is not None and signature(tensor) is not None
+
+
+def signature(*tensors: Any) -> bytes | None:
+    """`native.signature`, if each of `tensors` is `on_device` or None."""
+    if is_compiling() or forward_ad._current_level >= 0:
+        return None
+    found = native.signature(*tensors)
+    if found is not None and _is_torch_function_mode_enabled() and _function_mode_watches():
+        return None
+    return found
 
 
 def _function_mode_watches() -> bool:
     return not all(isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack())
 
 
-def backward_signature(*tensors: Tensor | None) -> bytes | None:
-    """None where a backward pass needs torch's ops, as it does to be differentiated in its turn."""
-    if torch.is_grad_enabled() or torch.compiler.is_compiling() or forward_ad._current_level >= 0:
-        return None
-    return native.signature(*tensors)
+def suits_a_plan(signature: bytes | None) -> bool:
+    """False where a backward pass needs torch's ops, as it does to be differentiated in its turn."""
+    return signature is not None and not torch.is_grad_enabled()
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Any:
-    """`function.apply` less its Python wrapper, which serves only transforms that `on_device` rules out."""
+    """`function.apply` less its Python wrappers, which serve only transforms that `on_device` rules out."""
+    function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
     apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return apply if torch.__version__ >= "2.11" else lambda *arguments: apply(*without_leaves(arguments))
 
 
 def without_leaves(arguments: tuple[Any, ...]) -> Any:
     """Under saved-tensor hooks, as in checkpointing, torch 2.9 drops the gradient hooks of a leaf that a
-    Python function saved. A view is no leaf.
+    Python function saved. A view is no leaf, and this one keeps the strides of axes of size 1.
     """
-    if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
+    if not saves_through_hooks():
         return arguments
-    return [x.view_as(x) if isinstance(x, Tensor) and x.is_leaf and x.requires_grad else x for x in arguments]
+    return [x[...] if isinstance(x, Tensor) and x.is_leaf and x.requires_grad else x for x in arguments]
+
+
+def saves_through_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def is_like(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> bool:
@@ -67,13 +74,3 @@ def as_leaf(layer: nn.Module, *arguments: Any) -> Any:
 
 def traced_inside(layer: nn.Module, input: Any) -> bool:
     return isinstance(input, torch.fx.Proxy) and getattr(input.tracer, "root", layer) is not layer
-
-
-class Memo(dict[Any, Any]):
-    """A cache of what is cheap to work out again: it starts afresh when it is full."""
-
-    def keep(self, key: Any, value: Any) -> Any:
-        if len(self) >= 1024:
-            self.clear()
-        self[key] = value
-        return value

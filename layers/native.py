@@ -1,11 +1,13 @@
 """The C++ that a tuned layer runs at every call: `native/layers`, compiled against torch on first use.
 
-`load` binds these four, which take positional arguments only:
+`load` binds these five, which take positional arguments only:
 
-- `signature(*tensors)`: bytes that hold all that cuDNN assumes of them but their addresses. None if one is
-  not a plain CUDA tensor (nor None), if a tracer or a transform is looking on, or if cuDNN is disabled.
+- `signature(*tensors)`: bytes that hold all that cuDNN assumes of them, whether they need gradients, and the
+  modes that decide what a layer does: grad, autocast, deterministic and benchmark. None if one is not a plain
+  CUDA tensor (nor None), if a tracer or a transform is looking on, or if cuDNN is disabled.
 - `state(inputs)`: the bits below, for a tuple that starts with a tensor. Higher bits tell the thread.
-- `autocast(tensor)`: the cast that autocast gives a convolution's operand, from its cache of weights.
+- `autocast(*tensors)`: the casts that autocast gives a convolution's operands, from its cache of weights.
+- `looks_channels_last(tensor)`: whether torch takes that layout from its strides.
 - `usage(device)`: the live bytes and their peak, under either allocator, without the other statistics.
 """
 
@@ -20,6 +22,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from binpool.alloc import SetupError, toolchain
 
@@ -30,14 +33,23 @@ OTHER_DEVICE = 8
 
 NO_WORKSPACE = -1
 _MOST_TENSORS = 16
+PLAIN = torch.Tensor, torch.nn.Parameter
 
 # `launch(inputs)` or `launch(inputs, outputs)` queues a plan on the current stream, with a workspace borrowed
 # for the call. It returns the outputs, or else an integer: cuDNN's status, or NO_WORKSPACE.
 Launch = Callable[..., Any]
 
-signature: Callable[..., bytes | None]
+
+def _load_for_cuda(*tensors: Any) -> bytes | None:
+    """Stands for `signature` until a layer meets a CUDA tensor, since the CPU needs no library."""
+    wanted = type(tensors[0]) in PLAIN and tensors[0].is_cuda
+    return signature(*tensors) if wanted and load() is not None else None
+
+
+signature: Callable[..., bytes | None] = _load_for_cuda
 state: Callable[[tuple[Any, ...]], int]
-autocast: Callable[[Any], Any]
+autocast: Callable[..., tuple[Any, ...]]
+looks_channels_last: Callable[[torch.Tensor], bool]
 usage: Callable[[int], tuple[int, int]]
 
 
@@ -64,16 +76,28 @@ def build() -> Path:
 @cache
 def load() -> Any:
     """The library; or None, after one warning, where it cannot be built."""
-    global signature, state, autocast, usage
+    global signature, state, autocast, looks_channels_last, usage
     try:
-        library = ctypes.PyDLL(str(build()))
+        library, word = ctypes.PyDLL(str(build())), _impl_word()
     except (SetupError, OSError) as error:
         warnings.warn(f"binpool's layers will run as torch's own: {error}", RuntimeWarning, stacklevel=1)
         return None
     library.binpool_layers_open.restype = library.binpool_layers_launcher.restype = py_object
-    types = map(py_object, (torch.Tensor, torch.nn.Parameter, torch.OutOfMemoryError))
-    signature, state, autocast, usage = library.binpool_layers_open(*types)
+    types = map(py_object, (*PLAIN, torch.OutOfMemoryError))
+    signature, state, autocast, looks_channels_last, usage = library.binpool_layers_open(*types, word)
     return library
+
+
+def _impl_word() -> ctypes.c_size_t:
+    """Which word of a tensor's object points to its TensorImpl. Reading it is far cheaper than `_cdata`."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():  # a layer's first call may be under one
+        tensor = torch.empty(0, device="cpu")
+    words = (c_void_p * (torch._C.TensorBase.__basicsize__ // ctypes.sizeof(c_void_p))).from_address(
+        id(tensor)
+    )
+    if tensor._cdata not in words[:]:
+        raise SetupError(f"torch {torch.__version__} lays out its tensors in an unknown way.")
+    return ctypes.c_size_t(words[:].index(tensor._cdata))
 
 
 def launcher(recipe: Recipe, prototypes: Sequence[torch.Tensor], owner: object) -> Launch:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.nn import functional
 from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 
@@ -13,6 +15,9 @@ from ..planning import passes
 from ..planning.problem import Shape
 from ..planning.sites import Planned
 from .function import convolve
+from .geometry import Window
+
+_window_of = attrgetter(*Window._fields)
 
 
 def _run(
@@ -28,11 +33,7 @@ def _run(
     )
     batched = input.dim() == layer._spatial_dims + 2
     output = convolve(layer._site, input if batched else input.unsqueeze(0), weight, bias, window)
-    if output is None:
-        return None
-    if passes.waiting:
-        passes.returned(layer, output)
-    return output if batched else output.squeeze(0)
+    return output if batched or output is None else output.squeeze(0)
 
 
 def _is_ours(layer: Any, input: Tensor) -> bool:
@@ -51,15 +52,22 @@ class _Conv(Planned, _ConvNd):
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias  # a parametrization runs at each read
-        if _is_ours(self, input):
-            output = self._planned(input, weight, bias)
-            if output is not None:
-                return output
-        elif eager.traced_inside(self, input):
-            return eager.as_leaf(self, input)
-        return self._conv_forward(input, weight, bias)
+        if is_compiling():
+            return self._conv_forward(input, weight, bias)
+        output = None
+        if self.padding_mode == "zeros":  # most calls need no preparing
+            output = convolve(self._site, input, weight, bias, _window_of(self))
+        if output is None and _is_ours(self, input):
+            output = self._prepared(input, weight, bias)
+        if output is None:
+            if eager.traced_inside(self, input):
+                return eager.as_leaf(self, input)
+            return self._conv_forward(input, weight, bias)
+        if passes.waiting:
+            passes.returned(self, output)
+        return output
 
-    def _planned(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    def _prepared(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         padding, none = self.padding, (0,) * self._spatial_dims
         if self.padding_mode != "zeros":
             input, padding = (
@@ -87,6 +95,8 @@ class _ConvTranspose(Planned, _ConvTransposeNd):
             extra = self._output_padding(input, output_size, *axes)
             output = _run(self, input, self.weight, self.bias, self.padding, tuple(extra))
             if output is not None:
+                if passes.waiting:
+                    passes.returned(self, output)
                 return output
         elif eager.traced_inside(self, input):
             return eager.as_leaf(self, input, output_size)

@@ -25,7 +25,7 @@ def command(
         Layout, typer.Option(help="The memory format of the model and its input.")
     ] = Layout.both,
     batch_size: Annotated[int, typer.Option(min=2, help="Images of 224 x 224 in a step.")] = 128,
-    rounds: Annotated[int, typer.Option(min=1, help="Timed steps of each contender, taken in turn.")] = 30,
+    rounds: Annotated[int, typer.Option(min=1, help="Turns in which each contender is timed.")] = 30,
     simulate: Annotated[
         bool, typer.Option("--simulate", help="Use the simulator even if there is a GPU.")
     ] = False,
@@ -66,7 +66,7 @@ def judge(race: dict[str, Any]) -> list[dict[str, Any]]:
         ratio(
             'peak with workspace="peak", to the lower of torch\'s', "binpool peak", "peak_bytes", both, 1.0
         ),
-        ratio("host time, to torch's", "binpool", "host_seconds", both[:1], 1.5),
+        ratio("host time, to torch's", "binpool", "host_seconds", both[:1], 1.15),
         ratio("step time, to torch's in benchmark mode", "binpool", "step_seconds", both[1:], 1.02),
     ]
     if "binpool fused" in contenders:
