@@ -1,4 +1,4 @@
-"""The measurements of `binpool bench layers`, printed as JSON.
+"""The measurements of `binpool bench layers`.
 
 Each contender has its own process, because torch remembers its cuDNN plan for a shape, whether or not it came
 from benchmark mode. All run on binpool's allocator, so that only the layers differ.
@@ -6,16 +6,13 @@ from benchmark mode. All run on binpool's allocator, so that only the layers dif
 
 from __future__ import annotations
 
-import json
 import math
-import multiprocessing
 import statistics
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
+from functools import partial
 from operator import truediv
 from typing import Any
 
@@ -25,7 +22,8 @@ from binpool import alloc, layers
 from binpool.alloc import simulation
 
 from .. import models
-from ..console import progress
+from ..console import Progress, progress
+from ..processes.forks import Fork
 from ..processes.launch import device_label
 
 _WARM_UP_STEPS = 4
@@ -52,7 +50,7 @@ _CONTENDERS = {
 }
 
 
-class Job:
+class Training:
     """One contender's training run."""
 
     def __init__(self, contender: Contender, layout: str, batch_size: int) -> None:
@@ -115,45 +113,18 @@ class Job:
         return host, start.elapsed_time(end) / 1e3
 
 
-def _serve(pipe: Connection, *job_arguments: Any) -> None:
-    job = Job(*job_arguments)
-    while True:
-        method, *arguments = pipe.recv()
-        pipe.send(getattr(job, method)(*arguments))
-
-
-@contextmanager
-def _forked(*job_arguments: Any) -> Iterator[Any]:
-    """Yield a function that calls a method of a `Job` in a new process."""
-    ours, theirs = multiprocessing.Pipe()
-    child = multiprocessing.get_context("fork").Process(
-        target=_serve, args=(theirs, *job_arguments), daemon=True
-    )
-    child.start()
-    theirs.close()
-
-    def call(*message: Any) -> Any:
-        ours.send(message)
-        return ours.recv()
-
-    try:
-        yield call
-    finally:
-        child.kill()
-        child.join()
-
-
-def _race(layout: str, batch_size: int, rounds: int, bar: Any) -> dict[str, Any]:
+def _race(layout: str, batch_size: int, rounds: int, bar: Progress) -> dict[str, Any]:
     chosen = {name: each for name, each in _CONTENDERS.items() if layout == "channels-last" or not each.fuse}
-    jobs, results = {}, {}
+    forks: dict[str, Fork] = {}
+    results: dict[str, Any] = {}
     with ExitStack() as stack:
         for name in bar.track(chosen, description=f"{layout}: warming up"):
-            jobs[name] = stack.enter_context(_forked(chosen[name], layout, batch_size))
-            results[name] = jobs[name]("warm_up", _WARM_UP_STEPS)
+            forks[name] = stack.enter_context(Fork(partial(Training, chosen[name], layout, batch_size)))
+            results[name] = forks[name].call(Training.warm_up, _WARM_UP_STEPS)
             if results[name] is None:
                 sys.exit(f"{len(chosen)} copies of ResNet-50 do not fit on this card. Lower --batch-size.")
         turns = bar.track(range(rounds), description=f"{layout}: timing")
-        times = [{name: job("time") for name, job in jobs.items()} for _ in turns]
+        times = [{name: fork.call(Training.time) for name, fork in forks.items()} for _ in turns]
     # A machine's speed drifts by more than the contenders differ, so each is compared within its own round.
     peer = [turn["torch"][0] for turn in times]
     for name, figures in results.items():
@@ -164,19 +135,15 @@ def _race(layout: str, batch_size: int, rounds: int, bar: Any) -> dict[str, Any]
 
 
 def _tight_card(layout: str, batch_size: int) -> dict[str, Any]:
-    with _forked(Contender(0, adam=True), layout, batch_size) as job:
-        card = job("warm_up", _ADAM_STEPS)["held_bytes"] + _SPARE
-    with _forked(Contender("free", adam=True, limit=card), layout, batch_size) as job:
-        return {"card_bytes": card, "finished": job("warm_up", _ADAM_STEPS) is not None}
+    def peaks(contender: Contender) -> Any:
+        with Fork(partial(Training, contender, layout, batch_size)) as fork:
+            return fork.call(Training.warm_up, _ADAM_STEPS)
+
+    card = peaks(Contender(0, adam=True))["held_bytes"] + _SPARE
+    return {"card_bytes": card, "finished": peaks(Contender("free", adam=True, limit=card)) is not None}
 
 
-def main(batch_size: int, rounds: int, layouts: list[str]) -> None:
+def measure(batch_size: int, rounds: int, layouts: list[str]) -> dict[str, Any]:
     with progress() as bar:
         races = [_race(layout, batch_size, rounds, bar) for layout in layouts]
-    print(
-        json.dumps({"device": device_label(), "batch_size": batch_size, "rounds": rounds, "layouts": races})
-    )
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])
+    return {"device": device_label(), "batch_size": batch_size, "rounds": rounds, "layouts": races}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json as json_text
 from enum import Enum
 from typing import Annotated, Any
 
@@ -10,8 +9,11 @@ import typer
 
 from binpool.alloc import format_size
 
-from ..console import JsonFlag, show, show_json, table
-from ..processes.launch import run_module
+from ..arguments import SimulateFlag
+from ..console import JsonFlag, Table, table
+from ..processes.allocators import Allocator
+from ..processes.launch import call_in_child
+from ._targets import VERDICTS, conclude
 
 
 class Layout(str, Enum):
@@ -26,10 +28,8 @@ def command(
     ] = Layout.both,
     batch_size: Annotated[int, typer.Option(min=2, help="Images of 224 x 224 in a step.")] = 128,
     rounds: Annotated[int, typer.Option(min=1, help="Turns in which each contender is timed.")] = 30,
-    simulate: Annotated[
-        bool, typer.Option("--simulate", help="Use the simulator even if there is a GPU.")
-    ] = False,
-    json: JsonFlag = False,
+    simulate: SimulateFlag = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Compare the peak memory, host time and, on a GPU, step time of ResNet-50 in bf16 autocast.
 
@@ -38,17 +38,11 @@ def command(
     Example: binpool bench layers --layout channels-last --batch-size 64
     """
     layouts = ["contiguous", "channels-last"] if layout is Layout.both else [layout.value]
-    arguments = (batch_size, rounds, *layouts)
-    printed = run_module(
-        f"{__package__}._layers_race", *arguments, allocator="torch", simulate=simulate or None
-    )
-    result = json_text.loads(printed.splitlines()[-1])
+    arguments = (f"{__package__}._layers_race:measure", batch_size, rounds, layouts)
+    result = call_in_child(*arguments, allocator=Allocator.torch, simulate=simulate or None)
     targets = [target for race in result["layouts"] for target in judge(race)]
-    if json:
-        show_json({"format": "binpool-bench-layers", "version": 1, **result, "targets": targets})
-    else:
-        show(*(_race_table(race, result) for race in result["layouts"]), _target_table(targets))
-    raise typer.Exit(int(any(target["met"] is False for target in targets)))
+    tables = [*(_race_table(race, result) for race in result["layouts"]), _target_table(targets)]
+    conclude("layers", result | {"targets": targets}, tables, as_json)
 
 
 def judge(race: dict[str, Any]) -> list[dict[str, Any]]:
@@ -76,7 +70,7 @@ def judge(race: dict[str, Any]) -> list[dict[str, Any]]:
     return [*targets, {"layout": race["layout"], "target": name, "ratio": None, "at_most": None, "met": met}]
 
 
-def _race_table(race: dict[str, Any], result: dict[str, Any]) -> Any:
+def _race_table(race: dict[str, Any], result: dict[str, Any]) -> Table:
     title = f"ResNet-50, batch {result['batch_size']}, {race['layout']}: {result['device']}"
     made = table(title, "layers", "peak, tuning included", "warm-up", "host time", "step time")
     for name, figures in race["contenders"].items():
@@ -86,10 +80,9 @@ def _race_table(race: dict[str, Any], result: dict[str, Any]) -> Any:
     return made
 
 
-def _target_table(targets: list[dict[str, Any]]) -> Any:
+def _target_table(targets: list[dict[str, Any]]) -> Table:
     made = table("Targets", "layout", "target", "ratio", "at most", "", left=2)
     for target in targets:
         numbers = ("" if target[key] is None else f"{target[key]:.3f}" for key in ("ratio", "at_most"))
-        verdict = {True: "met", False: "MISSED", None: "not measured"}[target["met"]]
-        made.add_row(target["layout"], target["target"], *numbers, verdict)
+        made.add_row(target["layout"], target["target"], *numbers, VERDICTS[target["met"]])
     return made

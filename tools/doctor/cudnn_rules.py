@@ -6,7 +6,6 @@ These use cuDNN's graphs directly: a layer would hide a wrong plan by dropping i
 from __future__ import annotations
 
 import itertools
-import json
 from collections.abc import Sequence
 from ctypes import addressof, byref, c_float, c_int64, c_void_p
 from typing import Any, Literal
@@ -19,7 +18,8 @@ from torch.testing import assert_close
 from binpool.layers import cudnn
 from binpool.layers.cudnn.api import library
 
-from ..processes.launch import run_module
+from ..processes.allocators import Allocator
+from ..processes.launch import call_in_child
 from .figures import simulated_twin
 from .findings import Check, Note, Skipped, expect
 
@@ -164,7 +164,8 @@ def _plan_lists() -> list[list[str]]:
 
 def plan_lists() -> str:
     """cuDNN proposes the same plans and workspaces for the simulated card as for this one."""
-    simulated = json.loads(run_module(__name__, allocator="torch", simulate=True, card=simulated_twin()))
+    target = f"{__name__}:_plan_lists"
+    simulated = call_in_child(target, allocator=Allocator.torch, simulate=True, card=simulated_twin())
     pairs = list(zip(_plan_lists(), simulated, strict=True))
     if different := [pair for pair in pairs if pair[0] != pair[1]]:
         raise Note(
@@ -174,6 +175,3 @@ def plan_lists() -> str:
 
 
 CHECKS: list[Check] = [convolutions, batch_norm, plan_lists]
-
-if __name__ == "__main__":
-    print(json.dumps(_plan_lists()))

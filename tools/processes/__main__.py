@@ -1,9 +1,8 @@
 """The child's side of `launch.call_in_child`."""
 
-import importlib
 import json
+import pkgutil
 import sys
 
 if __name__ == "__main__":
-    module, _, function = sys.argv[1].partition(":")
-    print(json.dumps(getattr(importlib.import_module(module), function)(*json.loads(sys.argv[2]))))
+    print(json.dumps(pkgutil.resolve_name(sys.argv[1])(*json.loads(sys.argv[2]))))

@@ -68,17 +68,6 @@ def call_in_child(
     return json.loads(child.stdout.splitlines()[-1])
 
 
-def run_module(module: str, *arguments: object, allocator: str, simulate: bool | None, **machine: Any) -> str:
-    """Run `python -m module` as `call_in_child` would, and return what it printed."""
-    simulated = not sim.gpu_count() if simulate is None else simulate
-    environment = Launch(Allocator(allocator)).environment(sim.environment(**machine) if simulated else None)
-    command = [sys.executable, "-m", module, *map(str, arguments)]
-    child = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)
-    if child.returncode:
-        raise SetupError(f"{module} ended with status {child.returncode}. Its messages are above.")
-    return child.stdout
-
-
 def device_label() -> str:
     """What to call the figures that this process measures: `GPU (NVIDIA ...)` or `simulated (h100)`."""
     import torch

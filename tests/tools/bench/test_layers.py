@@ -1,6 +1,7 @@
 """`binpool bench layers`."""
 
 import json
+import pkgutil
 import subprocess
 import sys
 
@@ -41,14 +42,13 @@ def small_network(num_classes):
 @pytest.mark.skipif(not sim.active(), reason="runs under --simulate")
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_it_races_each_contender_and_reports_what_it_missed(monkeypatch, capsys):
-    def run_here(module, batch_size, rounds, *layouts, **options):
-        _layers_race.main(batch_size, rounds, list(layouts))
-        return capsys.readouterr().out
+    def call_here(target, *arguments, **options):
+        return pkgutil.resolve_name(target)(*arguments)
 
     monkeypatch.setattr(_layers_race.models, "resnet50", small_network)
-    monkeypatch.setattr(bench, "run_module", run_here)
+    monkeypatch.setattr(bench, "call_in_child", call_here)
     with pytest.raises(typer.Exit) as ended:
-        bench.command(bench.Layout.contiguous, batch_size=8, rounds=3, json=True)
+        bench.command(bench.Layout.contiguous, batch_size=8, rounds=3, as_json=True)
     result = json.loads(capsys.readouterr().out)
     assert (result["format"], result["version"], result["batch_size"]) == ("binpool-bench-layers", 1, 8)
     (race,) = result["layouts"]
