@@ -12,6 +12,8 @@ from torch.compiler import is_compiling
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
+from binpool.alloc.torch_private import LOSES_HOOKS_OF_SAVED_LEAVES, saveable
+
 from . import native
 
 PLAIN = native.PLAIN
@@ -46,20 +48,7 @@ def direct_apply(function: type[torch.autograd.Function]) -> Any:
     """`function.apply` less its Python wrappers, which serve only transforms that `on_device` rules out."""
     function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
     apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
-    return apply if torch.__version__ >= "2.11" else lambda *arguments: apply(*without_leaves(arguments))
-
-
-def without_leaves(arguments: tuple[Any, ...]) -> Any:
-    """Under saved-tensor hooks, as in checkpointing, torch 2.9 drops the gradient hooks of a leaf that a
-    Python function saved. A view is no leaf, and this one keeps the strides of axes of size 1.
-    """
-    if not saves_through_hooks():
-        return arguments
-    return [x[...] if isinstance(x, Tensor) and x.is_leaf and x.requires_grad else x for x in arguments]
-
-
-def saves_through_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    return (lambda *arguments: apply(*map(saveable, arguments))) if LOSES_HOOKS_OF_SAVED_LEAVES else apply
 
 
 def is_like(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> bool:

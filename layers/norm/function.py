@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from binpool.alloc.torch_private import saves_through_hooks
+
 from .. import eager
 from ..planning import planner, routes
 from ..planning.sites import Site
@@ -31,7 +33,7 @@ def describe(
     if signature is None:
         return None
     # torch's node saves other tensors than ours, so under checkpointing the geometry alone must choose.
-    hooked = eager.saves_through_hooks()
+    hooked = saves_through_hooks()
     key = signature, eps, fusion, hooked
     route: Any = routes.find(site, key) or (None if hooked else planner.overlook(site, key))
     route = route or _new_route(site, key, input, residual, per_channel)

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from .. import eager
+from binpool.alloc.torch_private import saves_through_hooks
 
 lent: WeakKeyDictionary[nn.Module, tuple[Tensor, Tensor]] = WeakKeyDictionary()
 
@@ -21,7 +21,7 @@ def lend(layer: nn.Module, mean: Any, variance: Any, will_recall: bool) -> tuple
     """The statistics for an eval pass. `will_recall` promises a `recall` before any training pass."""
     if mean is None or variance is None:  # torch rejects it
         return mean, variance
-    if not will_recall or eager.saves_through_hooks():  # a hook may keep a view of its own
+    if not will_recall or saves_through_hooks():  # a hook may keep a view of its own
         return mean.clone(), variance.clone()
     views = lent.get(layer)
     if views is None or views[0].data_ptr() != mean.data_ptr() or views[1].data_ptr() != variance.data_ptr():

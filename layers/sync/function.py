@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from .. import eager
+from binpool.alloc.torch_private import saveable
+
 from . import cuda_steps, layouts, merging, plain_steps
 from .merging import Running, Statistics
 
@@ -26,7 +27,7 @@ def normalise(
 
 
 def _apply(*arguments: Any) -> Tensor:
-    return _SyncBatchNorm.apply(*eager.without_leaves(arguments))
+    return _SyncBatchNorm.apply(*map(saveable, arguments))
 
 
 _apply_uncompiled = torch._disable_dynamo(_apply)
