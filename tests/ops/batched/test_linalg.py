@@ -8,16 +8,17 @@ from binpool import ops
 from support.ordering import data, least_budget, strided
 
 NAMES = ["det", "slogdet", "lu_factor", "cholesky", "qr", "solve"]
+ONE_GPU = pytest.mark.device(compute=True)
 TWO_GPUS = pytest.mark.device(compute=True, devices=2)
-ON_BOTH = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=TWO_GPUS)])
+ON_BOTH = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ONE_GPU)])
 
 # Where the batch is, and who works on it.
 ROUTES = pytest.mark.parametrize(
     ("home", "devices"),
     [
         ("cpu", None),
-        pytest.param("cuda", None, marks=TWO_GPUS),
-        pytest.param("cpu", [0], marks=TWO_GPUS),
+        pytest.param("cuda", None, marks=ONE_GPU),
+        pytest.param("cpu", [0], marks=ONE_GPU),
         pytest.param("cpu", ["cuda:1", "cpu", "cuda:0"], marks=TWO_GPUS),
         pytest.param("cuda", [0, 1], marks=TWO_GPUS),
         pytest.param("cuda", [1], marks=TWO_GPUS),
@@ -66,7 +67,7 @@ def test_results(name, home, devices):
 
 
 @pytest.mark.parametrize(
-    ("device", "dtype"), [("cpu", torch.complex128), pytest.param("cuda", torch.float32, marks=TWO_GPUS)]
+    ("device", "dtype"), [("cpu", torch.complex128), pytest.param("cuda", torch.float32, marks=ONE_GPU)]
 )
 @pytest.mark.parametrize("name", NAMES)
 def test_dtypes_and_batch_shapes(name, dtype, device):
