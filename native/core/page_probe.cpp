@@ -1,6 +1,7 @@
 #include "page_probe.h"
 
 #include <cstdio>
+#include <utility>
 
 namespace binpool {
 namespace {

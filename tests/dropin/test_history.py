@@ -128,7 +128,7 @@ def test_entries_their_order_and_their_stacks_are_torchs(context):
         used_elsewhere(60, side)
         empty()
         block(700 * MIB)
-        if torch.__version__ < "2.14":  # whose allocator does not make room for a pool's request
+        if torch.__version__ < "2.13":  # whose allocator does not make room for a pool's request
             empty()
         pool = torch.cuda.MemPool()
         for size in range(1000, 1020):

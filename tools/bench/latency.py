@@ -29,7 +29,7 @@ def command(
     result = call_in_child(f"{__package__}._latency_worker:measure", rounds, allocator=Allocator.torch)
     slow = list(zip(result["slow_paths"][::2], result["slow_paths"][1::2], strict=True))
     if as_json:
-        console.show_json(result)
+        console.show_json(console.envelope("bench-latency", result))
     else:
         title = f"Allocate and free: {result['device']}, torch {result['torch']}"
         table = console.table(

@@ -10,7 +10,7 @@ import typer
 from binpool.alloc import format_size
 
 from ..arguments import SimulateFlag
-from ..console import JsonFlag, UserError, show, show_json, table
+from ..console import JsonFlag, UserError, envelope, show, show_json, table
 from ..processes.launch import call_in_child
 
 _WORKER = "binpool.tools.bench._ops_cases"
@@ -58,7 +58,7 @@ def command(
     if "spread" in names:
         result["spread"] = call_in_child(f"{_WORKER}:spread", simulate=True, memory="16GiB", devices=3)
     if as_json:
-        show_json(result)
+        show_json(envelope("bench-ops", result))
     else:
         _show(result)
     if any(not row["within_bound"] or row["correct"] is False for row in result["rows"]):

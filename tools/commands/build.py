@@ -32,6 +32,6 @@ def command(
         steps += [machine.libraries] if simulator else []
         built = [str(path) for step in bar.track(steps, description="Compiling") for path in step()]
     if as_json:
-        console.show_json({"torch": version, "libraries": built})
+        console.show_json(console.envelope("build", {"torch": version, "libraries": built}))
     else:
         console.show(f"Ready for torch {version}:", *built)

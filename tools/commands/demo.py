@@ -32,7 +32,7 @@ def command(
         "binpool.tools.demo:train", steps, allocator=allocator, simulate=simulate, compute=compute
     )
     if as_json:
-        return console.show_json(result)
+        return console.show_json(console.envelope("demo", result))
     if losses := result["losses"]:
         outcome = f"The loss went from {losses[0]:.3f} to {losses[-1]:.3f}."
     else:
