@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._C._dynamo import eval_frame
 from torch.utils._pytree import tree_leaves
 
 from .sites import name_layers
@@ -63,6 +64,11 @@ def returned(module: nn.Module, output: Any) -> None:
 def _model_returned(module: nn.Module, arguments: Any, output: Any) -> None:
     if not torch.compiler.is_compiling() and waiting:
         returned(module, output)
+
+
+# torch 2.9 would compile a model's hook as a second graph, which strict export refuses.
+_SKIP = eval_frame._FrameAction.SKIP
+eval_frame.set_code_exec_strategy(_model_returned.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP))
 
 
 def _outermost_module() -> nn.Module | None:
