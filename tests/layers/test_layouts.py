@@ -10,7 +10,6 @@ from torch import nn
 
 from binpool import layers
 from binpool.layers.planning import tuner
-from binpool.tools.sim import compute
 from support.layer_checks import distance, executions
 
 pytestmark = [
@@ -87,18 +86,6 @@ def test_convolutions(kind, axes, monkeypatch):
 @pytest.mark.parametrize("axes", SHAPES)
 def test_batch_norms_on_torchs_kernels(axes, dtype, monkeypatch, empty_store):
     monkeypatch.setattr(tuner, "_MOST_COMPILED", 0)
-    # The simulator takes values from torch's CPU kernel, which misreads some of these gradients.
-    backward = torch.ops.aten.native_batch_norm_backward.default
-    reference = compute._reference
-    monkeypatch.setattr(
-        compute,
-        "_reference",
-        lambda op: (
-            (lambda gradient, input, *rest: op(plain(gradient), plain(input), *rest))
-            if op is backward
-            else reference(op)
-        ),
-    )
     for shape in SHAPES[axes] + [(9, 8), (9, 1)] * (axes == 1):
         theirs = getattr(nn, f"BatchNorm{axes}d")(shape[1]).cuda()
         assert_like_namesake(layers.convert(copy.deepcopy(theirs)), theirs, shape, random.Random(0), dtype)

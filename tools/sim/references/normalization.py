@@ -41,13 +41,17 @@ def with_update(x: Tensor, weight: Maybe, bias: Maybe, mean: Tensor, variance: T
     return forward(x, weight, bias, mean, variance, True, *rest)
 
 
-reference("native_batch_norm_backward")(aten.native_batch_norm_backward.default)
+@reference("native_batch_norm_backward")
+def backward(gradient: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    """On copies, because torch's CPU kernel misreads an axis of size 1 that has an unusual stride."""
+    plain = (each.clone(memory_format=torch.contiguous_format) for each in (gradient, x))
+    return aten.native_batch_norm_backward(*plain, *rest)
 
 
 @reference("cudnn_batch_norm_backward")
 def cudnn_backward(x: Tensor, gradient: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     *parameters, eps, _ = rest
-    return aten.native_batch_norm_backward(gradient, x, *parameters, True, eps, [True] * 3)
+    return backward(gradient, x, *parameters, True, eps, [True] * 3)
 
 
 @reference("batch_norm_stats")
