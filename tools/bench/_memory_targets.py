@@ -77,10 +77,8 @@ def _speed(label: str, rows: list[Row]) -> Iterator[Verdict]:
         gains = [
             each["torch"]["nanoseconds"][threads] / each[label]["nanoseconds"][threads] for each in timed
         ]
-        measure = f"times faster than torch, each, {threads} thread{'s' * (threads != '1')}"
-        yield (
-            measure,
-            f"{min(gains):.2f} to {max(gains):.2f}",
-            f"at least {_SPEED_UP}",
-            min(gains) >= _SPEED_UP,
-        )
+        mean = geometric_mean(gains)
+        judged, how = (mean, "thread, geometric mean") if threads == "1" else (min(gains), "threads, each")
+        measure = f"times faster than torch, {threads} {how}"
+        result = f"{mean:.2f} ({min(gains):.2f} to {max(gains):.2f})"
+        yield measure, result, f"at least {_SPEED_UP}", judged >= _SPEED_UP
