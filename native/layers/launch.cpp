@@ -154,7 +154,7 @@ PyObject* state(PyObject*, PyObject* const* arguments, ssize_t) {
 
 PyObject* cast(PyObject* object) {
   c10::TensorImpl* given = unwrap(object);
-  if (!is_plain(given)) return shared(object);
+  if (!given || !is_plain(given)) return shared(object);
   const at::Tensor tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(given));
   const c10::impl::ExcludeDispatchKeyGuard below(c10::DispatchKey::AutocastCUDA);
   return THPVariable_Wrap(

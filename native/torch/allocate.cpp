@@ -22,7 +22,7 @@ __attribute__((noinline)) void raise_cuda_error(cudaError_t error) { C10_CUDA_CH
 
 inline Stream current_stream() {
   c10::DeviceIndex device = 0;
-  if (cudaError_t error = c10::cuda::GetDevice(&device)) raise_cuda_error(error);  // the macro costs 8 ns
+  if (cudaError_t error = c10::cuda::GetDevice(&device)) raise_cuda_error(error);  // its macro is slow
   return describe(c10::cuda::getCurrentCUDAStream(device));
 }
 

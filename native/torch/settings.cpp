@@ -2,7 +2,6 @@
 #include <c10/cuda/CUDAAllocatorConfig.h>
 
 #include <algorithm>
-#include <optional>
 
 #include "adapter.h"
 
