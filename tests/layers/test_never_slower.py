@@ -1,5 +1,6 @@
 """Converting a model costs neither it nor its neighbours a better kernel, and tuning settles. Dry."""
 
+import gc
 import itertools
 import random
 from types import SimpleNamespace
@@ -23,6 +24,7 @@ _sizes = itertools.count(32, 2)  # torch remembers a shape for good, so each tes
 
 def peaks(model, input):
     """What the forward and the backward take. Their workspaces tell torch's kernels apart."""
+    gc.collect()  # an earlier test's tensors, freed in mid-measurement, would lower the figure
     with alloc.measure() as forward:
         output = model(input)
     gradient = torch.empty_like(output)
