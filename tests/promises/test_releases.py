@@ -80,6 +80,9 @@ def test_saved_plans_spare_the_tuning(folder, tmp_path, monkeypatch):
     def chosen(records):
         return {(each["layer"], each["pass_name"]): each["plan"] for each in records if each["layer"] == "0"}
 
+    saved_for = stored(next((folder / "plans").rglob("*.json")))["key"]["cudnn"]
+    if saved_for != torch.backends.cudnn.version():
+        pytest.skip(f"saved plans hold only for their own cuDNN, {saved_for}")
     (tmp_path / "lib").symlink_to(alloc.cache_dir() / "lib")
     shutil.copytree(folder / "plans", tmp_path / "plans")
     monkeypatch.setenv("BINPOOL_CACHE_DIR", str(tmp_path))
