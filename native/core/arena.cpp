@@ -84,7 +84,7 @@ Block* Arena::place(const Bins& bins, Heap heap, size_t size, size_t probes) con
   Block* block = bins.find(size, probes);
   // A block that would fill under half of its best fit goes as low as it can instead. If it lives long, it
   // then splits no stretch that a later, larger request needs whole.
-  bool loose_fit = block && heap >= kLargeHeap && block->size > 2 * size;
+  bool loose_fit = block && heap != kSmallHeap && block->size > 2 * size;
   return loose_fit ? bins.lowest_from(block, kLowProbes) : block;
 }
 

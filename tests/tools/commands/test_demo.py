@@ -23,3 +23,11 @@ def test_with_real_values_the_demo_learns(tmp_path):
     result = json.loads(run_binpool(tmp_path, "demo", "--steps", "12", "--compute", "--json"))
     assert result["losses"][-1] < result["losses"][0] / 2
     assert result["statistics"]["options"]["policy"] == "arena" and len(result["plans"]) >= 99
+
+
+def test_the_demo_makes_no_driver_call_from_step_4(tmp_path):
+    def calls(steps):
+        result = json.loads(run_binpool(tmp_path, "demo", "--steps", steps, "--json"))
+        return result["statistics"]["devices"][0]["driver_calls"]
+
+    assert calls("20") == calls("3")
