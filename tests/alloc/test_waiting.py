@@ -130,8 +130,12 @@ def test_a_settled_program_records_few_context_events(turns):
                 live.clear()
         torch.cuda.synchronize()
 
-    for number in range(9):
-        step(number)
+    events = []
+    for number in range(36):  # streams that swap roles take some 20 steps to stop growing
+        with sim.counting() as counted:
+            step(number)
+        events.append(counted.calls["cuCtxRecordEvent"])
+    assert max(events[3:]) <= 30
     with sim.counting() as counted:
         for number in range(9):
             step(number)
